@@ -1,0 +1,126 @@
+use async_trait::async_trait;
+use futures::{StreamExt, stream::BoxStream};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use uuid::Uuid;
+
+use crate::{
+    AsyncSubAgent, ClientError, JsonMap, Launch, Observation, RunId, RunRequest, SpecError, TaskId,
+    ThreadId,
+};
+
+/// One run of one task.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct TaskRef {
+    /// The id that the model sees.
+    pub task_id: TaskId,
+    /// The task's thread.
+    pub thread_id: ThreadId,
+    /// The run.
+    pub run_id: RunId,
+}
+
+impl TaskRef {
+    /// A run of a task whose id is its thread's.
+    pub fn new(thread_id: impl Into<ThreadId>, run_id: impl Into<RunId>) -> Self {
+        let thread_id = thread_id.into();
+        Self { task_id: thread_id.clone().into(), thread_id, run_id: run_id.into() }
+    }
+
+    /// Another run of the same task.
+    pub fn with_run(&self, run_id: RunId) -> Self {
+        Self { run_id, ..self.clone() }
+    }
+}
+
+/// What a server does by itself. The supervisor stands in for the rest, while it runs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Features {
+    /// It queues a follow-up behind a live run, and keeps each run's outcome.
+    pub queue: bool,
+    /// It stops a run at its timeout.
+    pub deadlines: bool,
+}
+
+impl Features {
+    /// Everything.
+    pub const ALL: Self = Self { queue: true, deadlines: true };
+}
+
+/// A reason to look again. Hints carry no status, so a late or repeated one does no harm.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Hint {
+    /// This task changed.
+    Task(TaskId),
+    /// Changes may have been missed.
+    All,
+}
+
+/// The way to one server. `start`, `check`, `update` and `cancel` are enough.
+///
+/// A call that may have reached the server and got no reply must fail with
+/// [`ClientError::OutcomeUnknown`]. Any other error means that no run was made.
+#[async_trait]
+pub trait Client: Send + Sync + 'static {
+    /// Creates a task with its first run, and returns without waiting for it.
+    async fn start(&self, launch: Launch) -> Result<TaskRef, ClientError>;
+
+    /// Looks at a run, without disturbing it.
+    async fn check(&self, task: &TaskRef) -> Result<Observation, ClientError>;
+
+    /// Gives a task a follow-up run, after `task.run_id`. No earlier input may be lost.
+    async fn update(&self, task: &TaskRef, run: RunRequest) -> Result<RunId, ClientError>;
+
+    /// Stops every run of a task. For a task that is over it does nothing.
+    async fn cancel(&self, task: &TaskRef) -> Result<(), ClientError>;
+
+    /// Answers the question of a waiting run. `run` has no messages.
+    async fn answer(
+        &self,
+        _task: &TaskRef,
+        _answer: Value,
+        _run: RunRequest,
+    ) -> Result<RunId, ClientError> {
+        Err(ClientError::Unsupported("pass on a person's answer"))
+    }
+
+    /// The run that was made for this [`RunRequest::key`], or `None` if it is certain that none was.
+    async fn find(&self, _thread_id: &ThreadId, _key: Uuid) -> Result<Option<RunId>, ClientError> {
+        Err(ClientError::Unsupported("look a run up"))
+    }
+
+    /// The threads whose metadata contains `metadata`.
+    async fn search(&self, _metadata: &JsonMap) -> Result<Vec<ThreadId>, ClientError> {
+        Err(ClientError::Unsupported("search for threads"))
+    }
+
+    /// Looks at many runs. The answers are in the same order.
+    async fn check_many(&self, tasks: &[TaskRef]) -> Vec<Result<Observation, ClientError>> {
+        check_each(self, tasks).await
+    }
+
+    /// Every change from now until the stream ends, or `None` if the server has to be polled.
+    async fn watch(&self) -> Result<Option<BoxStream<'static, Hint>>, ClientError> {
+        Ok(None)
+    }
+
+    /// What the server does by itself.
+    async fn features(&self) -> Result<Features, ClientError> {
+        Ok(Features::default())
+    }
+
+    /// Refuses a subagent that asks for something this client can't do.
+    fn accepts(&self, _subagent: &AsyncSubAgent) -> Result<(), SpecError> {
+        Ok(())
+    }
+}
+
+/// Checks each run by itself, 16 at a time: the default of [`Client::check_many`].
+pub async fn check_each<C: Client + ?Sized>(
+    client: &C,
+    tasks: &[TaskRef],
+) -> Vec<Result<Observation, ClientError>> {
+    let checks: Vec<_> = tasks.iter().map(|task| client.check(task)).collect();
+    futures::stream::iter(checks).buffered(16).collect().await
+}

@@ -1,0 +1,39 @@
+#![doc = include_str!("../README.md")]
+
+mod client;
+#[cfg(feature = "conformance")]
+pub mod conformance;
+mod content;
+mod error;
+mod history;
+mod id;
+mod message;
+mod observation;
+mod record;
+mod request;
+mod spec;
+mod state;
+mod status;
+mod tool;
+mod webhook;
+
+pub use async_trait::async_trait;
+pub use client::{Client, Features, Hint, TaskRef, check_each};
+pub use content::Content;
+pub use error::{ClientError, SpecError};
+pub use history::{OpenCalls, Unanswered, mend};
+pub use id::{RunId, TaskId, ThreadId};
+pub use jiff::Timestamp;
+pub use message::{Message, Role, Usage};
+pub use observation::{Observation, Progress, Question};
+pub use record::{Location, Origin, RunRecord, TaskRecord};
+pub use request::{Launch, Lineage, RunRequest, TraceHeaders};
+pub use spec::{AsyncSubAgent, Headers, Mode, Protocol, UpdateStrategy, parse_http_url};
+pub use state::{Command, TaskState};
+pub use status::Status;
+pub use tool::{ToolCall, ToolSpec};
+pub use uuid::Uuid;
+pub use webhook::{WebhookCall, WebhookError, WebhookSender};
+
+/// A JSON object.
+pub type JsonMap = serde_json::Map<String, serde_json::Value>;

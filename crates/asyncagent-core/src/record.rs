@@ -1,0 +1,293 @@
+//! What a supervisor remembers of one task.
+//!
+//! The tools of one turn run side by side on the same old state, so the last write can't win.
+//! Every field only moves up some order, and merging takes the greater of each. That makes
+//! merging commutative, associative and idempotent.
+
+use std::{cmp, collections::BTreeSet, sync::Arc};
+
+use jiff::{SignedDuration, Timestamp};
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::{Protocol, RunId, Status, TaskId, TaskRef, ThreadId, UpdateStrategy};
+
+/// Where a task runs. It is saved so that an edited spec can't send a call to another server.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Location {
+    /// On the supervisor's own deployment.
+    InProcess,
+    /// On a server.
+    Remote {
+        /// The server's base URL.
+        url: String,
+        /// Its dialect.
+        protocol: Protocol,
+    },
+    /// Behind the subagent's own client.
+    Custom,
+}
+
+/// The facts about a task that are fixed at its launch.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Origin {
+    /// When it was launched.
+    pub created_at: Timestamp,
+    /// Its id.
+    pub task_id: TaskId,
+    /// Its thread.
+    pub thread_id: ThreadId,
+    /// The subagent's name.
+    pub agent_name: Arc<str>,
+    /// The graph that does the work.
+    pub graph_id: Arc<str>,
+    /// What it was asked to do.
+    pub description: Arc<str>,
+    /// Where it runs.
+    pub location: Location,
+}
+
+/// What a supervisor remembers of one run.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct RunRecord {
+    /// Its place among the task's runs, from 0.
+    pub number: u32,
+    /// The key of the request that makes it.
+    pub key: Uuid,
+    /// Its id, once a server has confirmed it.
+    pub run_id: Option<RunId>,
+    /// Its last known status.
+    pub status: Status,
+    /// When the supervisor asked for it or, if it was queued here, sent it.
+    pub requested_at: Timestamp,
+    /// When that status was seen.
+    pub observed_at: Timestamp,
+    /// A follow-up that is still to be sent, and what to do about the run before it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unsent: Option<(UpdateStrategy, Arc<str>)>,
+    /// Whether the supervisor asked for it to stop.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub cancel_requested: bool,
+    /// Whether a later run took over, leaving nothing to tell.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub superseded: bool,
+    /// Whether the model has been told how it ended.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub reported: bool,
+    /// The ids of its questions that the model has been told of.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub reported_questions: BTreeSet<String>,
+}
+
+impl RunRecord {
+    /// A pending run that no server has confirmed.
+    pub fn new(number: u32, key: Uuid, now: Timestamp) -> Self {
+        Self {
+            number,
+            key,
+            run_id: None,
+            status: Status::Pending,
+            requested_at: now,
+            observed_at: now,
+            unsent: None,
+            cancel_requested: false,
+            superseded: false,
+            reported: false,
+            reported_questions: BTreeSet::new(),
+        }
+    }
+
+    /// Notes a newly seen status. A terminal one is final.
+    pub fn observe(&mut self, status: Status, now: Timestamp) {
+        if !self.status.is_terminal() {
+            // A newer look must win the merge even if the clock stepped back.
+            let next = self.observed_at.checked_add(SignedDuration::from_nanos(1));
+            self.observed_at = now.max(next.unwrap_or(now));
+            self.status = status;
+            self.drop_spent_input();
+        }
+    }
+
+    /// Whether the run is live, or ended without the model knowing.
+    pub fn is_open(&self) -> bool {
+        !(self.status.is_terminal() && (self.reported || self.superseded))
+    }
+
+    fn drop_spent_input(&mut self) {
+        if self.run_id.is_some() || !self.is_open() {
+            self.unsent = None;
+        }
+    }
+
+    fn merge(&mut self, other: &Self) {
+        let rank = |run: &Self| (run.status.is_terminal(), run.observed_at, run.status.clone());
+        if rank(other) > rank(self) {
+            self.status = other.status.clone();
+            self.observed_at = other.observed_at;
+        }
+        self.number = self.number.max(other.number);
+        self.requested_at = self.requested_at.max(other.requested_at);
+        self.run_id = cmp::max(&self.run_id, &other.run_id).clone();
+        self.unsent = cmp::max(&self.unsent, &other.unsent).clone();
+        self.cancel_requested |= other.cancel_requested;
+        self.superseded |= other.superseded;
+        self.reported |= other.reported;
+        self.reported_questions.extend(other.reported_questions.iter().cloned());
+        self.drop_spent_input();
+    }
+}
+
+/// One task: its [`Origin`], which it dereferences to, and its runs.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(into = "Saved", try_from = "Saved")]
+pub struct TaskRecord {
+    origin: Arc<Origin>,
+    /// Never empty, and ordered by number, then key.
+    runs: Vec<RunRecord>,
+}
+
+impl TaskRecord {
+    /// A task with its first run.
+    pub fn new(origin: Origin, mut run: RunRecord) -> Self {
+        run.drop_spent_input();
+        Self { origin: Arc::new(origin), runs: vec![run] }
+    }
+
+    /// Its runs, oldest first.
+    pub fn runs(&self) -> &[RunRecord] {
+        &self.runs
+    }
+
+    /// The run made for this key.
+    pub fn run(&self, key: Uuid) -> Option<&RunRecord> {
+        self.runs.iter().rfind(|run| run.key == key)
+    }
+
+    /// The newest run.
+    pub fn latest(&self) -> &RunRecord {
+        &self.runs[self.runs.len() - 1]
+    }
+
+    /// The newest run's status.
+    pub fn status(&self) -> &Status {
+        &self.latest().status
+    }
+
+    /// The newest run that a server has confirmed.
+    pub fn run_id(&self) -> Option<&RunId> {
+        self.runs.iter().rev().find_map(|run| run.run_id.as_ref())
+    }
+
+    /// What a client needs to reach one of its runs.
+    pub fn reference(&self, run_id: &RunId) -> TaskRef {
+        TaskRef { task_id: self.task_id.clone(), thread_id: self.thread_id.clone(), run_id: run_id.clone() }
+    }
+
+    /// When its status was last seen.
+    pub fn last_checked_at(&self) -> Timestamp {
+        self.runs.iter().map(|run| run.observed_at).fold(self.created_at, cmp::max)
+    }
+
+    /// When it was last given an instruction.
+    pub fn last_updated_at(&self) -> Timestamp {
+        self.latest().requested_at
+    }
+
+    /// Whether any run has yet to end.
+    pub fn is_live(&self) -> bool {
+        self.runs.iter().rev().any(|run| !run.status.is_terminal())
+    }
+
+    /// Whether any run is live, or ended without the model knowing.
+    pub fn is_open(&self) -> bool {
+        self.runs.iter().rev().any(RunRecord::is_open)
+    }
+
+    /// Changes the run with this key, if there is one.
+    pub fn edit(&mut self, key: Uuid, change: impl FnOnce(&mut RunRecord)) {
+        if let Some(run) = self.runs.iter_mut().rfind(|run| run.key == key) {
+            change(run);
+            run.drop_spent_input();
+        }
+    }
+
+    /// Forgets what the model has been told, keeping what the server said.
+    pub fn clear_reports(&mut self) {
+        for run in &mut self.runs {
+            run.reported = false;
+            run.reported_questions.clear();
+        }
+    }
+
+    /// Adds a run, or what this says of a known one.
+    pub fn merge_run(&mut self, run: &RunRecord) {
+        let place = |run: &RunRecord| (run.number, run.key);
+        if let Ok(known) = self.runs.binary_search_by_key(&place(run), place) {
+            return self.runs[known].merge(run);
+        }
+        match self.runs.iter_mut().find(|known| known.key == run.key) {
+            Some(known) => known.merge(run),
+            None => {
+                let mut run = run.clone();
+                run.drop_spent_input();
+                self.runs.push(run);
+            }
+        }
+        self.runs.sort_by_key(place);
+    }
+
+    /// Takes in all that another record of the same task knows.
+    pub fn merge(&mut self, other: &Self) {
+        if !Arc::ptr_eq(&self.origin, &other.origin) && other.origin < self.origin {
+            self.origin = other.origin.clone();
+        }
+        other.runs.iter().for_each(|run| self.merge_run(run));
+    }
+}
+
+impl std::ops::Deref for TaskRecord {
+    type Target = Origin;
+
+    fn deref(&self) -> &Origin {
+        &self.origin
+    }
+}
+
+/// The saved form. The fields between `origin` and `runs` are there for readers of the JSON.
+#[derive(Serialize, Deserialize)]
+struct Saved {
+    #[serde(flatten)]
+    origin: Arc<Origin>,
+    run_id: Option<RunId>,
+    status: Status,
+    last_checked_at: Timestamp,
+    last_updated_at: Timestamp,
+    runs: Vec<RunRecord>,
+}
+
+impl From<TaskRecord> for Saved {
+    fn from(record: TaskRecord) -> Self {
+        Self {
+            run_id: record.run_id().cloned(),
+            status: record.status().clone(),
+            last_checked_at: record.last_checked_at(),
+            last_updated_at: record.last_updated_at(),
+            origin: record.origin,
+            runs: record.runs,
+        }
+    }
+}
+
+impl TryFrom<Saved> for TaskRecord {
+    type Error = String;
+
+    fn try_from(Saved { origin, mut runs, .. }: Saved) -> Result<Self, String> {
+        if runs.is_empty() {
+            return Err(format!("the record of task {} has no runs", origin.task_id));
+        }
+        runs.sort_by_key(|run| (run.number, run.key));
+        Ok(Self { origin, runs })
+    }
+}

@@ -1,0 +1,142 @@
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap, hash_map::Entry},
+    sync::Arc,
+};
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use crate::{Message, TaskId, TaskRecord};
+
+/// A conversation's tasks: the value saved under `async_tasks`, a map from task id to record.
+///
+/// It indexes the open tasks, so that no tool call pays for the finished ones.
+#[derive(Clone, Debug, Default)]
+pub struct TaskState {
+    records: HashMap<TaskId, TaskRecord>,
+    open: BTreeSet<TaskId>,
+    live: BTreeMap<Arc<str>, usize>,
+}
+
+impl TaskState {
+    /// The reducer. Any order, grouping or repetition of the same records gives the same state.
+    pub fn merge(&mut self, update: TaskRecord) {
+        let (record, was_open) = match self.records.entry(update.task_id.clone()) {
+            Entry::Vacant(entry) => (entry.insert(update), false),
+            Entry::Occupied(entry) => {
+                let record = entry.into_mut();
+                let was_open = record.is_open();
+                if record.is_live() {
+                    self.live.entry(record.agent_name.clone()).and_modify(|count| *count -= 1);
+                }
+                record.merge(&update);
+                (record, was_open)
+            }
+        };
+        if record.is_live() {
+            *self.live.entry(record.agent_name.clone()).or_default() += 1;
+        }
+        match (was_open, record.is_open()) {
+            (false, true) => drop(self.open.insert(record.task_id.clone())),
+            (true, false) => drop(self.open.remove(&record.task_id)),
+            _ => {}
+        }
+    }
+
+    /// The task with this id.
+    pub fn get(&self, task_id: &str) -> Option<&TaskRecord> {
+        self.records.get(task_id)
+    }
+
+    /// Every task, in no particular order.
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = &TaskRecord> {
+        self.records.values()
+    }
+
+    /// The tasks that are live, or ended without the model knowing.
+    pub fn open(&self) -> impl ExactSizeIterator<Item = &TaskRecord> {
+        self.open.iter().map(|task_id| &self.records[task_id])
+    }
+
+    /// How many tasks were live when last seen.
+    pub fn live(&self) -> usize {
+        self.live.values().sum()
+    }
+
+    /// How many of one subagent's tasks were live when last seen.
+    pub fn live_on(&self, agent_name: &str) -> usize {
+        self.live.get(agent_name).copied().unwrap_or(0)
+    }
+
+    /// How many tasks there are.
+    pub fn len(&self) -> usize {
+        self.records.len()
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(&self) -> bool {
+        self.records.is_empty()
+    }
+}
+
+impl PartialEq for TaskState {
+    fn eq(&self, other: &Self) -> bool {
+        self.records == other.records
+    }
+}
+
+impl Extend<TaskRecord> for TaskState {
+    fn extend<I: IntoIterator<Item = TaskRecord>>(&mut self, records: I) {
+        records.into_iter().for_each(|record| self.merge(record));
+    }
+}
+
+impl FromIterator<TaskRecord> for TaskState {
+    fn from_iter<I: IntoIterator<Item = TaskRecord>>(records: I) -> Self {
+        let mut state = Self::default();
+        state.extend(records);
+        state
+    }
+}
+
+impl Serialize for TaskState {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.records.iter().collect::<BTreeMap<_, _>>().serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for TaskState {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Ok(BTreeMap::<TaskId, TaskRecord>::deserialize(deserializer)?.into_values().collect())
+    }
+}
+
+/// What the middleware hands back: messages to append, and records to merge into the state.
+///
+/// Save both in one write. That is what makes each outcome arrive once.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[must_use = "apply the command to the conversation, or its tasks are forgotten"]
+pub struct Command {
+    /// Tool messages or notices.
+    pub messages: Vec<Message>,
+    /// Input for [`TaskState::merge`].
+    pub tasks: Vec<TaskRecord>,
+}
+
+impl Command {
+    /// Whether it changes nothing.
+    pub fn is_empty(&self) -> bool {
+        self.messages.is_empty() && self.tasks.is_empty()
+    }
+
+    /// Adds another command after this one.
+    pub fn append(&mut self, other: Self) {
+        self.messages.extend(other.messages);
+        self.tasks.extend(other.tasks);
+    }
+}
+
+impl From<Message> for Command {
+    fn from(message: Message) -> Self {
+        Self { messages: vec![message], tasks: Vec::new() }
+    }
+}
