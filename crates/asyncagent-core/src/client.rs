@@ -41,11 +41,13 @@ pub struct Features {
     pub queue: bool,
     /// It stops a run at its timeout.
     pub deadlines: bool,
+    /// A follow-up goes on under the same run id, so `check` can't tell it from the run before.
+    pub reuses_runs: bool,
 }
 
 impl Features {
-    /// Everything.
-    pub const ALL: Self = Self { queue: true, deadlines: true };
+    /// What our own engine does.
+    pub const NATIVE: Self = Self { queue: true, deadlines: true, reuses_runs: false };
 }
 
 /// A reason to look again. Hints carry no status, so a late or repeated one does no harm.

@@ -1,6 +1,8 @@
 #![doc = include_str!("../README.md")]
 
 mod client;
+#[cfg(feature = "clock")]
+pub mod clock;
 #[cfg(feature = "conformance")]
 pub mod conformance;
 mod content;

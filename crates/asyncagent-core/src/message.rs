@@ -213,20 +213,6 @@ impl Message {
     }
 }
 
-impl From<&str> for Message {
-    /// A model's message.
-    fn from(text: &str) -> Self {
-        Self::ai(text)
-    }
-}
-
-impl From<String> for Message {
-    /// A model's message.
-    fn from(text: String) -> Self {
-        Self::ai(text)
-    }
-}
-
 struct Keyed<'a> {
     key: &'static str,
     word: &'a str,

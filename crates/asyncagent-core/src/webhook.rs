@@ -28,6 +28,6 @@ pub enum WebhookError {
 /// Posts webhooks for a server. `asyncagent-http` has one.
 #[async_trait]
 pub trait WebhookSender: Send + Sync + 'static {
-    /// Makes one attempt, in under a minute. The server does the retrying.
+    /// Makes one attempt, in at most 15 seconds. The server does the retrying.
     async fn send(&self, call: WebhookCall) -> Result<(), WebhookError>;
 }

@@ -1,0 +1,124 @@
+//! Runs the tool calls of the model's last message side by side, saving each result as it comes.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use asyncagent_asgi_local::GraphError;
+use asyncagent_core::{Command, Content, Message, Role, ToolCall, ToolSpec, Unanswered};
+use futures::{
+    FutureExt, StreamExt,
+    stream::{self, FuturesUnordered},
+};
+use serde_json::{Value, json};
+
+use crate::session::{Session, THINKING};
+
+const ASK: &str = "ask_person";
+
+pub fn ask_spec() -> ToolSpec {
+    ToolSpec {
+        name: ASK.into(),
+        description: "Ask a person a question, and wait for the answer. Use it only when you can't go on without one.".into(),
+        parameters: json!({"type": "object", "properties": {"question": {"type": "string"}}, "required": ["question"]}),
+    }
+}
+
+#[derive(PartialEq, Eq)]
+pub enum Next {
+    CallModel,
+    /// The user's new input ended a wait, and has its own run queued.
+    YieldToUser,
+}
+
+/// `cut_off` says that a crash may have caught these calls under way.
+pub async fn run(session: &mut Session<'_>, cut_off: bool) -> Result<Next, GraphError> {
+    let (view, yielded) = (&*session, AtomicBool::new(false));
+    let calls = view.conversation.pending_calls();
+    if calls.is_empty() {
+        return Ok(Next::CallModel);
+    }
+    let subagents = view.agent.subagents.as_ref();
+    let own = calls.iter().filter(|call| !subagents.is_some_and(|subagents| subagents.handles(&call.name)));
+    let own: FuturesUnordered<_> = own.map(|call| one(view, call, cut_off).boxed()).collect();
+    let user_wrote = async {
+        // A task's queued follow-up is not a person waiting.
+        if view.conversation.lineage.is_some() {
+            std::future::pending::<()>().await;
+        }
+        view.run.followed().await;
+        yielded.store(true, Ordering::Relaxed);
+    };
+    let theirs = match subagents {
+        Some(subagents) => subagents.tool_results(&view.conversation, user_wrote).map(Ok).boxed(),
+        None => stream::empty().boxed(),
+    };
+
+    let save_all = async {
+        let (mut results, mut done, mut question) = (stream::select(own, theirs), Command::default(), None);
+        while let Some(result) = results.next().await {
+            match result {
+                Ok(command) => {
+                    let mut step = view.step(&command);
+                    step.activity = (done.messages.len() + 1 == calls.len()).then(|| THINKING.into());
+                    view.run.save(step).await?;
+                    done.append(command);
+                }
+                // The run pauses once the other calls are done, and asks the rest when it resumes.
+                Err(asked) => question = question.or(Some(asked)),
+            }
+        }
+        question.map_or(Ok(done), Err)
+    };
+    let waits = subagents.is_some_and(|subagents| calls.iter().any(|call| call.name == subagents.names().wait));
+    let done = if waits { view.run.idle(save_all).await } else { save_all.await };
+    session.conversation.apply(done?);
+    Ok(if yielded.into_inner() { Next::YieldToUser } else { Next::CallModel })
+}
+
+/// Fails only to ask a person.
+async fn one(session: &Session<'_>, call: &ToolCall, cut_off: bool) -> Result<Command, GraphError> {
+    match output(session, call, cut_off).await {
+        Ok(Some(content)) => Ok(Message::tool(call, content).into()),
+        Ok(None) => Ok(Unanswered::Interrupted.result_for(call).into()),
+        Err(error) if error.is_question() => Err(error),
+        Err(error) => Ok(Message::tool_error(call, format!("Error: {error}")).into()),
+    }
+}
+
+async fn output(session: &Session<'_>, call: &ToolCall, cut_off: bool) -> Result<Option<Content>, GraphError> {
+    let (agent, run) = (session.agent, &session.run);
+    // One answer is for one call, even if a later one looks the same.
+    let caller = session.conversation.messages.iter().rfind(|message| message.role == Role::Ai);
+    let which = format!("{}/{}", caller.and_then(|message| message.id.as_deref()).unwrap_or_default(), call.id);
+
+    if agent.asks && call.name == ASK {
+        let question = call.args["question"].as_str().ok_or("`question` is required, as a string.")?;
+        return Ok(Some(plain(&run.ask(json!({"question": question, "call": which}))?).into()));
+    }
+    let Some(tool) = agent.tools.get(&call.name) else {
+        return Err(format!("There is no tool `{}`. Use only the tools that you were given.", call.name).into());
+    };
+    if !call.args.is_object() {
+        return Err("The arguments must be a JSON object.".into());
+    }
+    if tool.needs_approval() {
+        let question = format!("Allow `{}` with {}? (yes or no)", call.name, call.args);
+        let answer = run.ask(json!({"question": question, "tool": call.name, "args": call.args, "call": which}))?;
+        if !approves(&answer) {
+            return Err(format!("A person refused this call, so it was not made. They said: {}", plain(&answer)).into());
+        }
+    }
+    if cut_off && !tool.is_safe_to_replay() {
+        return Ok(None);
+    }
+    tool.call(call.args.clone(), run.clone()).await.map(Some)
+}
+
+fn plain(answer: &Value) -> String {
+    answer.as_str().map_or_else(|| answer.to_string(), str::to_owned)
+}
+
+/// Anything but a plain yes is a refusal.
+fn approves(answer: &Value) -> bool {
+    let word = plain(answer).trim().trim_end_matches(['.', '!']).to_lowercase();
+    ["true", "yes", "y", "ok", "approve", "approved", "allow"].contains(&word.as_str())
+}

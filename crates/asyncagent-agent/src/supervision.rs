@@ -1,0 +1,86 @@
+//! What an agent does about its own tasks, besides calling the tools.
+
+use std::time::Duration;
+
+use asyncagent_asgi_local::{GraphError, Standby};
+use asyncagent_core::Status;
+use asyncagent_middleware::is_roster;
+use serde_json::json;
+use tokio::time::sleep;
+
+use crate::session::Session;
+
+/// The field that marks a question as one that a task passes up from a task of its own.
+const RELAYED_FOR: &str = "asked_by_task";
+/// How long to leave a server that can't be reached.
+const PAUSE: Duration = Duration::from_secs(5);
+
+impl Session<'_> {
+    pub async fn take_notices(&mut self) -> Result<(), GraphError> {
+        let Some(subagents) = &self.agent.subagents else { return Ok(()) };
+        let mut command = subagents.notices(&self.conversation).await;
+        // A roster alone is no reason to speak again.
+        if self.has_the_last_word() && command.messages.iter().all(is_roster) {
+            command.messages.clear();
+        }
+        self.save(command).await
+    }
+
+    /// A task isn't finished while tasks of its own are open. A top-level supervisor is woken.
+    pub fn must_see_tasks_through(&self) -> bool {
+        self.conversation.lineage.is_some() && self.conversation.tasks.open().len() > 0
+    }
+
+    /// Waits for something to happen to them. Returns false if the run can end.
+    pub async fn await_own_tasks(&mut self) -> Result<bool, GraphError> {
+        let Some(subagents) = self.agent.subagents.as_ref().filter(|_| self.must_see_tasks_through()) else {
+            return Ok(false);
+        };
+        if self.run.idle(subagents.outcome_or_done(&self.conversation)).await {
+            return Ok(true);
+        }
+        // Only the top of the tree has a person, so a question travels up, and its answer down.
+        let tasks = subagents.tasks(&self.conversation).await;
+        let mut waiting = tasks.iter().filter(|task| *task.record.status() == Status::Waiting);
+        match waiting.find_map(|task| Some((&task.record.task_id, task.seen.as_ref()?.question.as_ref()?))) {
+            Some((task_id, asked)) => {
+                let answer = self.run.ask(json!({"question": asked.text(), RELAYED_FOR: task_id, "id": asked.id}))?;
+                let command = subagents.answer(&self.conversation, task_id.as_str(), answer).await?;
+                self.save(command).await?;
+            }
+            None => self.run.idle(sleep(PAUSE)).await,
+        }
+        Ok(true)
+    }
+
+    pub async fn stand_by(mut self) -> Result<Standby, GraphError> {
+        let Some(subagents) = &self.agent.subagents else { return Ok(Standby::Done) };
+        let last = self.run.run().clone();
+        if self.conversation.lineage.is_some() && last.status.is_terminal() {
+            loop {
+                self.save(subagents.cancel_all(&self.conversation).await).await?;
+                if self.conversation.tasks.live() == 0 {
+                    return Ok(Standby::Done);
+                }
+                sleep(PAUSE).await;
+            }
+        }
+        self.save(subagents.settle(&self.conversation).await).await?;
+        match last.question {
+            None if self.conversation.tasks.open().len() == 0 => return Ok(Standby::Done),
+            None => subagents.wake(&self.conversation).await,
+            // The person may answer the task that asked, directly.
+            Some(question) if question.value.get(RELAYED_FOR).is_some() => {
+                while !subagents.outcome_or_done(&self.conversation).await {
+                    sleep(Duration::from_secs(1)).await;
+                }
+            }
+            // A wake would drop its own question. Outcomes wait for the run that takes the answer.
+            Some(_) => {
+                subagents.wake(&self.conversation).await;
+                std::future::pending().await
+            }
+        }
+        Ok(Standby::Wake)
+    }
+}

@@ -1,0 +1,86 @@
+use std::sync::Arc;
+
+use asyncagent_core::WebhookSender;
+use tokio::sync::{Notify, mpsc};
+
+use crate::{
+    Server, ServerError,
+    engine::{Engine, committer, dispatcher, events::Events, hosted, recovery, webhooks},
+    store::{MemoryStore, Store},
+};
+
+/// Sets up a [`Server`].
+#[must_use]
+pub struct ServerBuilder {
+    store: Arc<dyn Store>,
+    max_running: usize,
+    max_queued: usize,
+    webhooks: Option<Arc<dyn WebhookSender>>,
+}
+
+impl ServerBuilder {
+    pub(crate) fn new() -> Self {
+        Self { store: Arc::new(MemoryStore::new()), max_running: 100_000, max_queued: 1_000_000, webhooks: None }
+    }
+
+    /// Where to keep threads. The default is memory.
+    pub fn store(self, store: impl Store) -> Self {
+        Self { store: Arc::new(store), ..self }
+    }
+
+    /// How many graphs may run at once, at least 1. Further runs wait as `pending`. The default
+    /// is 100,000, since a graph that awaits a model costs little.
+    pub fn max_running(self, max_running: usize) -> Self {
+        Self { max_running, ..self }
+    }
+
+    /// How many runs of one graph may wait for a slot before more are refused. The default is a
+    /// million.
+    pub fn max_queued(self, max_queued: usize) -> Self {
+        Self { max_queued, ..self }
+    }
+
+    /// What posts webhooks. Without one, a run with a webhook is refused.
+    pub fn webhooks(self, sender: impl WebhookSender) -> Self {
+        Self { webhooks: Some(Arc::new(sender)), ..self }
+    }
+
+    /// Starts the server. Work left in the store resumes as its graphs are registered.
+    pub async fn start(self) -> Result<Server, ServerError> {
+        let server = self.spawn();
+        recovery::release_abandoned(&server.engine).await?;
+        Ok(server)
+    }
+
+    pub(crate) fn spawn(self) -> Server {
+        let (requests, inbox) = mpsc::unbounded_channel();
+        let engine = Arc::new(Engine {
+            store: self.store,
+            graphs: Default::default(),
+            slots: Arc::new(hosted::semaphore(self.max_running)),
+            max_queued: self.max_queued,
+            workers: Default::default(),
+            causes: Default::default(),
+            events: Arc::new(Events::new()),
+            requests,
+            dispatch: Arc::default(),
+            suspects: Arc::default(),
+            webhooks_due: self.webhooks.as_ref().map(|_| Arc::new(Notify::new())),
+            draining: Default::default(),
+            stopped: Default::default(),
+            epochs: 0.into(),
+        });
+        let commit = committer::commit_forever(Arc::downgrade(&engine), inbox);
+        tokio::spawn(engine.stopped.clone().run_until_cancelled_owned(commit));
+        engine.spawn_loop(|weak| dispatcher::dispatch_forever(weak, engine.dispatch.clone()));
+        engine.spawn_loop(|weak| recovery::try_suspects_forever(weak, engine.suspects.clone()));
+        if let Some(interval) = engine.store.sweep_interval() {
+            engine.spawn_loop(|weak| recovery::sweep_forever(weak, interval));
+            engine.spawn_loop(|weak| recovery::follow_forever(weak, engine.store.clone()));
+        }
+        if let Some((sender, due)) = self.webhooks.zip(engine.webhooks_due.clone()) {
+            engine.spawn_loop(|weak| webhooks::deliver_forever(weak, sender, due));
+        }
+        Server { engine }
+    }
+}

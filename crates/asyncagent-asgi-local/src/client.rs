@@ -1,0 +1,143 @@
+use std::time::Duration;
+
+use async_trait::async_trait;
+use asyncagent_core::{
+    AsyncSubAgent, Client, ClientError, Features, Hint, JsonMap, Launch, Observation, RunId,
+    RunRequest, SpecError, TaskRef, ThreadId, UpdateStrategy, Uuid,
+};
+use futures::{StreamExt, stream::BoxStream};
+use serde_json::Value;
+
+use crate::{Answer, NewRun, Server, ServerError, Strategy, ThreadQuery, Webhook};
+
+/// How long a cancel waits for a task to stop the tasks that it started.
+const CASCADE_WAIT: Duration = Duration::from_secs(3);
+
+/// The [`Client`] of an in-process [`Server`].
+#[derive(Clone)]
+pub struct LocalClient {
+    server: Server,
+}
+
+impl LocalClient {
+    pub(crate) fn new(server: Server) -> Self {
+        Self { server }
+    }
+
+    async fn create(&self, thread_id: &ThreadId, run: NewRun) -> Result<RunId, ClientError> {
+        Ok(self.server.create_run(thread_id, run).await?.id.clone())
+    }
+}
+
+/// The request's key is the run's id, which is what makes a repeat harmless.
+fn new_run(request: RunRequest) -> NewRun {
+    let mut run = NewRun::new(request.graph_id, request.messages);
+    (run.id, run.cause) = (Some(request.key.into()), request.cause);
+    let settings = &mut run.settings;
+    settings.strategy = match request.strategy {
+        UpdateStrategy::Interrupt => Strategy::Interrupt,
+        UpdateStrategy::Enqueue => Strategy::Enqueue,
+    };
+    (settings.context, settings.trace, settings.timeout) = (request.context, request.trace, request.timeout);
+    settings.webhook = request.webhook.map(|url| Webhook { url, allow_private: true });
+    run
+}
+
+impl From<ServerError> for ClientError {
+    fn from(error: ServerError) -> Self {
+        match error {
+            ServerError::NoThread(id) => Self::NotFound(format!("thread {id}")),
+            ServerError::NoRun(id) => Self::NotFound(format!("run {id}")),
+            ServerError::Stopped | ServerError::Store(_) => Self::Unreachable(error.to_string()),
+            _ => Self::Refused(error.to_string()),
+        }
+    }
+}
+
+#[async_trait]
+impl Client for LocalClient {
+    async fn start(&self, launch: Launch) -> Result<TaskRef, ClientError> {
+        let mut run = new_run(launch.run);
+        (run.new_thread, run.max_tasks) = (Some(launch.metadata), launch.max_tasks);
+        let run_id = self.create(&launch.thread_id, run).await?;
+        Ok(TaskRef::new(launch.thread_id, run_id))
+    }
+
+    async fn check(&self, task: &TaskRef) -> Result<Observation, ClientError> {
+        let run = self.server.run(&task.thread_id, &task.run_id).await?;
+        Ok(self.server.observe(&run).await?)
+    }
+
+    async fn update(&self, task: &TaskRef, run: RunRequest) -> Result<RunId, ClientError> {
+        self.create(&task.thread_id, new_run(run)).await
+    }
+
+    async fn cancel(&self, task: &TaskRef) -> Result<(), ClientError> {
+        let mut changes = self.server.subscribe(&task.thread_id);
+        let mut thread = self.server.cancel_thread(&task.thread_id).await?;
+        // A task with tasks of its own stands by until it has cancelled them.
+        let cascade = async {
+            while thread.standby && thread.parent().is_some() && !thread.is_live() {
+                changes.changed().await;
+                thread = self.server.thread(&task.thread_id).await?;
+            }
+            Ok(())
+        };
+        tokio::time::timeout(CASCADE_WAIT, cascade).await.unwrap_or(Ok(()))
+    }
+
+    async fn answer(&self, task: &TaskRef, value: Value, run: RunRequest) -> Result<RunId, ClientError> {
+        let asker = self.server.run(&task.thread_id, &task.run_id).await?;
+        let question = asker.question.as_ref().ok_or(ServerError::NoQuestion)?;
+        let mut run = new_run(run);
+        run.answer = Some(Answer { question_id: Some(question.id.clone()), value });
+        self.create(&task.thread_id, run).await
+    }
+
+    async fn find(&self, thread_id: &ThreadId, key: Uuid) -> Result<Option<RunId>, ClientError> {
+        // A write whose caller was dropped may still be queued.
+        self.server.flush().await?;
+        match self.server.run(thread_id, &key.into()).await {
+            Ok(run) => Ok(Some(run.id.clone())),
+            Err(ServerError::NoThread(_) | ServerError::NoRun(_)) => Ok(None),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    async fn search(&self, metadata: &JsonMap) -> Result<Vec<ThreadId>, ClientError> {
+        let query = ThreadQuery { metadata: metadata.clone(), ..ThreadQuery::default() };
+        Ok(self.server.search(&query).await?.iter().map(|thread| thread.id.clone()).collect())
+    }
+
+    async fn check_many(&self, tasks: &[TaskRef]) -> Vec<Result<Observation, ClientError>> {
+        let mut seen = Vec::with_capacity(tasks.len());
+        for task in tasks {
+            seen.push(self.check(task).await);
+        }
+        seen
+    }
+
+    async fn watch(&self) -> Result<Option<BoxStream<'static, Hint>>, ClientError> {
+        let hints = futures::stream::unfold(self.server.changes(None), |mut changes| async {
+            loop {
+                match changes.next().await {
+                    Some(change) if change.status.is_working() => {}
+                    Some(change) => return Some((Hint::Task(change.thread_id.into()), changes)),
+                    None => return Some((Hint::All, changes)),
+                }
+            }
+        });
+        Ok(Some(hints.boxed()))
+    }
+
+    async fn features(&self) -> Result<Features, ClientError> {
+        Ok(Features::NATIVE)
+    }
+
+    fn accepts(&self, subagent: &AsyncSubAgent) -> Result<(), SpecError> {
+        match subagent.webhook.is_some() && self.server.engine.webhooks_due.is_none() {
+            true => Err(subagent.invalid("webhook", ServerError::NoWebhookSender.to_string())),
+            false => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! The one task that writes.
+//!
+//! It also carries out each write's effects. Were that left to the caller, a caller dropped
+//! between the commit and its reply would leave a run claimed and never started.
+
+use std::sync::{Arc, Weak, atomic::Ordering};
+
+use asyncagent_core::{ThreadId, clock};
+use tokio::sync::{mpsc, oneshot};
+
+use super::{Engine, hosted::Offer, worker};
+use crate::{
+    ServerError,
+    store::{Change, Need, Op},
+};
+
+/// The most operations in one transaction.
+const BATCH: usize = 512;
+
+type Reply = oneshot::Sender<Result<Change, ServerError>>;
+
+pub struct Request {
+    thread_id: ThreadId,
+    op: Op,
+    offer: Option<Offer>,
+    reply: Reply,
+}
+
+impl Engine {
+    /// Queues an operation at once. It is carried out even if the future is dropped.
+    pub fn submit(
+        &self,
+        thread_id: &ThreadId,
+        op: Op,
+        offer: Option<Offer>,
+    ) -> impl Future<Output = Result<Change, ServerError>> + use<> {
+        let (reply, outcome) = oneshot::channel();
+        // A closed channel drops `reply`, which is reported below.
+        let _ = self.requests.send(Request { thread_id: thread_id.clone(), op, offer, reply });
+        async { outcome.await.unwrap_or(Err(ServerError::Stopped)) }
+    }
+}
+
+pub async fn commit_forever(engine: Weak<Engine>, mut requests: mpsc::UnboundedReceiver<Request>) {
+    let mut batch = Vec::new();
+    while requests.recv_many(&mut batch, BATCH).await > 0 {
+        let Some(engine) = engine.upgrade() else { return };
+        let (ops, rest): (Vec<_>, Vec<_>) = batch
+            .drain(..)
+            .map(|Request { thread_id, op, offer, reply }| ((thread_id.clone(), op), (thread_id, offer, reply)))
+            .unzip();
+        let outcomes = match engine.store.commit(ops, clock::now()).await {
+            Ok(outcomes) => outcomes,
+            Err(error) => vec![Err(error.into()); rest.len()],
+        };
+        for ((thread_id, offer, reply), outcome) in rest.into_iter().zip(outcomes) {
+            if let Ok(change @ Change { dirty: true, .. }) = &outcome {
+                carry_out(&engine, &thread_id, change, offer);
+            }
+            let _ = reply.send(outcome);
+        }
+    }
+}
+
+fn carry_out(engine: &Arc<Engine>, thread_id: &ThreadId, change: &Change, offer: Option<Offer>) {
+    let thread = change.thread.as_ref();
+    let owner = thread.and_then(|thread| thread.claim).map(|claim| claim.owner);
+    match (thread, offer) {
+        (Some(thread), Some(offer)) if owner == Some(offer.owner) => {
+            worker::spawn(engine, thread.clone(), &change.messages, offer);
+        }
+        _ => {
+            if let Some(worker) = engine.worker(thread_id) {
+                worker.stop_unless_owned_by(owner);
+            }
+        }
+    }
+
+    if let Some((graph_id, need)) = thread.and_then(|thread| thread.unmet_need())
+        && let Ok(hosted) = engine.graph(graph_id)
+    {
+        hosted.queued.fetch_add(usize::from(need == Need::Run), Ordering::Relaxed);
+        hosted.look_for(engine, need);
+    }
+    if let Some(due) = engine.webhooks_due.as_ref().filter(|_| !change.webhooks.is_empty()) {
+        due.notify_one();
+    }
+    let changed = || change.runs.iter().chain(&change.deleted_runs);
+    for run in changed().filter(|run| run.started_at.is_none() && run.status.is_terminal()) {
+        engine.causes.lock().remove(&run.id);
+    }
+    engine.events.publish(thread_id, changed());
+}

@@ -1,0 +1,107 @@
+//! The machinery around the rules.
+//!
+//! Every write goes through one task, the committer, which batches it, and then starts and stops
+//! workers to match what was stored. The dispatcher finds threads that still need a worker.
+
+pub mod committer;
+pub mod dispatcher;
+pub mod events;
+pub mod hosted;
+pub mod recovery;
+pub mod webhooks;
+pub mod worker;
+
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::Duration,
+};
+
+use asyncagent_core::{RunId, ThreadId};
+use backon::{ExponentialBuilder, Retryable};
+use parking_lot::{Mutex, RwLock};
+use tokio::sync::{Notify, Semaphore, mpsc};
+use tokio_util::sync::CancellationToken;
+
+use self::{committer::Request, events::Events, hosted::Hosted, worker::Worker};
+use crate::{
+    ServerError,
+    store::{Owner, Store},
+};
+
+pub struct Engine {
+    pub store: Arc<dyn Store>,
+    pub graphs: RwLock<HashMap<Arc<str>, Arc<Hosted>>>,
+    pub slots: Arc<Semaphore>,
+    pub max_queued: usize,
+    pub workers: Mutex<HashMap<ThreadId, Arc<Worker>>>,
+    /// The spans that asked for runs that haven't started.
+    pub causes: Mutex<HashMap<RunId, tracing::Span>>,
+    pub events: Arc<Events>,
+    pub requests: mpsc::UnboundedSender<Request>,
+    pub dispatch: Arc<Notify>,
+    pub suspects: Arc<Notify>,
+    /// `None` if there is no sender.
+    pub webhooks_due: Option<Arc<Notify>>,
+    /// Cancelled when no more work may start.
+    pub draining: CancellationToken,
+    /// Cancelled when nothing more may be written.
+    pub stopped: CancellationToken,
+    pub epochs: AtomicU64,
+}
+
+impl Engine {
+    pub fn new_owner(&self) -> Owner {
+        Owner { node: self.store.node(), epoch: self.epochs.fetch_add(1, Ordering::Relaxed) }
+    }
+
+    pub fn graph(&self, graph_id: &str) -> Result<Arc<Hosted>, ServerError> {
+        let hosted = self.graphs.read().get(graph_id).cloned();
+        hosted.ok_or_else(|| ServerError::NoGraph { graph_id: graph_id.into(), known: self.graph_ids() })
+    }
+
+    pub fn graph_ids(&self) -> Vec<String> {
+        let mut ids: Vec<_> = self.graphs.read().keys().map(|id| id.to_string()).collect();
+        ids.sort();
+        ids
+    }
+
+    pub fn worker(&self, thread_id: &ThreadId) -> Option<Arc<Worker>> {
+        self.workers.lock().get(thread_id).cloned()
+    }
+
+    /// Runs a background loop until the engine drains. A loop that holds the engine only while it
+    /// works lets a forgotten server be freed.
+    pub fn spawn_loop<F>(self: &Arc<Self>, body: impl FnOnce(Weak<Self>) -> F)
+    where
+        F: Future<Output: Send> + Send + 'static,
+    {
+        tokio::spawn(self.draining.clone().run_until_cancelled_owned(body(Arc::downgrade(self))));
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        self.draining.cancel();
+        self.stopped.cancel();
+    }
+}
+
+/// Repeats a call for as long as the store fails. Workers have no caller to hand the error to,
+/// and giving up would strand their run.
+pub async fn outlast_store<T, F>(call: impl FnMut() -> F) -> Result<T, ServerError>
+where
+    F: Future<Output = Result<T, ServerError>>,
+{
+    let backoff = ExponentialBuilder::new()
+        .with_min_delay(Duration::from_millis(50))
+        .with_max_delay(Duration::from_secs(2))
+        .without_max_times();
+    call.retry(backoff)
+        .when(|error| matches!(error, ServerError::Store(_)))
+        .notify(|error, _| tracing::warn!(%error, "retrying"))
+        .await
+}

@@ -1,0 +1,87 @@
+//! Delivers the webhooks that were stored with their runs' ends, at least once each.
+
+use std::{
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use asyncagent_core::{clock, WebhookCall, WebhookError, WebhookSender};
+use serde_json::{Value, json};
+use tokio::{sync::Notify, task::JoinSet, time::sleep};
+
+use super::{Engine, outlast_store};
+use crate::{Run, ServerError, assistant_id, store::Delivery};
+
+/// How many calls may be under way at once.
+const IN_FLIGHT: usize = 256;
+/// With waits that double from a second up to an hour, this spans about a day.
+const MAX_ATTEMPTS: u32 = 35;
+/// After this long an attempt counts as lost with its process. Senders give up sooner.
+const LEASE: Duration = Duration::from_secs(20);
+
+pub async fn deliver_forever(engine: Weak<Engine>, sender: Arc<dyn WebhookSender>, due: Arc<Notify>) {
+    let mut calls = JoinSet::new();
+    loop {
+        let Some(strong) = engine.upgrade() else { return };
+        while calls.try_join_next().is_some() {}
+        let room = IN_FLIGHT - calls.len();
+        let take = || async { Ok(strong.store.take_webhooks(clock::now(), clock::after(LEASE), room).await?) };
+        let Ok((taken, next_due)) = outlast_store(take).await else { return };
+        for delivery in taken {
+            calls.spawn(attempt(strong.clone(), sender.clone(), delivery));
+        }
+        // Another process may die and leave its webhooks to us.
+        let look_again = strong.store.sweep_interval().map(|_| LEASE);
+        let wait = next_due.map(clock::until).into_iter().chain(look_again).min();
+        drop(strong);
+        tokio::select! {
+            () = due.notified() => {}
+            Some(_) = calls.join_next() => {}
+            () = sleep(wait.unwrap_or_default()), if wait.is_some() && calls.len() < IN_FLIGHT => {}
+        }
+    }
+}
+
+async fn attempt(engine: Arc<Engine>, sender: Arc<dyn WebhookSender>, delivery: Delivery) -> Result<(), ServerError> {
+    let Delivery { id, run, attempts } = delivery;
+    let mut retry_at = None;
+    if let Some(webhook) = run.settings.webhook.clone() {
+        let body = payload(&engine, &id, &run).await?;
+        let call = WebhookCall { id: id.clone(), url: webhook.url, allow_private: webhook.allow_private, body };
+        match sender.send(call).await {
+            Ok(()) => {}
+            Err(WebhookError::Failed(error)) if attempts < MAX_ATTEMPTS => {
+                tracing::warn!(run_id = %run.id, attempts, error, "a webhook failed, and will be retried");
+                let seconds = 2_u64.saturating_pow(attempts - 1).min(3600);
+                retry_at = Some(clock::after(Duration::from_secs(seconds)));
+            }
+            Err(error) => tracing::error!(run_id = %run.id, attempts, %error, "a webhook is given up"),
+        }
+    }
+    Ok(engine.store.settle_webhook(&id, retry_at).await?)
+}
+
+/// The fields of LangGraph's payload, without the run's context, which may hold secrets.
+async fn payload(engine: &Engine, id: &str, run: &Run) -> Result<Value, ServerError> {
+    let end = run.messages.as_ref().map_or(0, |messages| messages.end);
+    let mut values = json!({"messages": engine.store.messages(&run.thread_id, 0..end).await?});
+    if let Some(question) = &run.question {
+        values["__interrupt__"] = json!([question]);
+    }
+    Ok(json!({
+        "webhook_id": id,
+        "run_id": run.id,
+        "thread_id": run.thread_id,
+        "graph_id": run.graph_id,
+        "assistant_id": assistant_id(&run.graph_id),
+        "status": run.langgraph_status(),
+        "task_status": run.status,
+        "metadata": run.settings.metadata,
+        "error": run.error,
+        "values": values,
+        "created_at": run.created_at,
+        "run_started_at": run.started_at,
+        "run_ended_at": run.updated_at,
+        "webhook_sent_at": clock::now(),
+    }))
+}

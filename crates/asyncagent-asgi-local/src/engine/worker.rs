@@ -1,0 +1,170 @@
+//! One claim on one thread: a run of its graph, or a standby.
+
+use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
+
+use asyncagent_core::{clock, Message, RunId};
+use futures::FutureExt;
+use parking_lot::Mutex;
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+use tracing::Instrument;
+
+use super::{
+    Engine,
+    hosted::{Hosted, Offer, Slot},
+    outlast_store,
+};
+use crate::{
+    GraphError, Run, RunContext, ServerError, Standby, Step, Thread,
+    error::Interruption,
+    store::{Ending, Op, Owner},
+};
+
+/// How long to wait for a stopped graph that blocks its thread instead of yielding.
+const STOP_GRACE: Duration = Duration::from_secs(5);
+
+/// The text so far of a message that a graph is still writing. It is not stored.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Draft {
+    /// The id that the message will have.
+    pub message_id: String,
+    /// The text.
+    pub text: String,
+}
+
+pub struct Worker {
+    pub owner: Owner,
+    pub run_id: Option<RunId>,
+    pub hosted: Arc<Hosted>,
+    pub slot: Mutex<Option<Slot>>,
+    pub draft: Mutex<Option<Draft>>,
+    pub stop: CancellationToken,
+    gone: CancellationToken,
+}
+
+impl Worker {
+    pub fn stop_unless_owned_by(&self, owner: Option<Owner>) {
+        if owner != Some(self.owner) {
+            self.stop.cancel();
+        }
+    }
+
+    /// If it was told to stop, waits until its graph has been dropped.
+    pub async fn stopped(&self) {
+        if self.stop.is_cancelled() && !self.gone.is_cancelled() {
+            let _ = timeout(STOP_GRACE, self.gone.cancelled()).await;
+        }
+    }
+}
+
+/// Starts the worker that was given `thread` by a write that appended `appended`.
+pub fn spawn(engine: &Arc<Engine>, thread: Arc<Thread>, appended: &[Message], offer: Offer) {
+    let worker = Arc::new(Worker {
+        owner: offer.owner,
+        run_id: thread.current.as_ref().map(|run| run.id.clone()),
+        hosted: offer.hosted,
+        slot: Mutex::new(offer.slot),
+        draft: Mutex::default(),
+        stop: CancellationToken::new(),
+        gone: CancellationToken::new(),
+    });
+    let previous = engine.workers.lock().insert(thread.id.clone(), worker.clone());
+    previous.iter().for_each(|previous| previous.stop.cancel());
+    if engine.draining.is_cancelled() {
+        // It stays in the map, where the shutdown finds it and releases its claim.
+        return worker.gone.cancel();
+    }
+
+    let span = tracing::info_span!(
+        parent: None,
+        "run",
+        graph_id = &*worker.hosted.id,
+        thread_id = thread.id.as_str(),
+        run_id = worker.run_id.as_ref().map(RunId::as_str),
+    );
+    if let Some(cause) = worker.run_id.as_ref().and_then(|id| engine.causes.lock().remove(id)) {
+        span.follows_from(&cause);
+    }
+    // A thread's first run has its whole conversation at hand.
+    let messages = (appended.len() == thread.message_count).then(|| appended.to_vec());
+    let engine = engine.clone();
+    let life = async move {
+        if let Some(previous) = previous {
+            Box::pin(previous.stopped()).await;
+        }
+        let work = Box::pin(work(&engine, &worker, &thread, messages));
+        // The graph's destructors run in here too, and may panic.
+        let _ = AssertUnwindSafe(worker.stop.run_until_cancelled(work)).catch_unwind().await;
+        worker.stop.cancel();
+        worker.slot.lock().take();
+        worker.gone.cancel();
+        let mut workers = engine.workers.lock();
+        let current = workers.get(&thread.id).is_some_and(|known| Arc::ptr_eq(known, &worker));
+        if current && !engine.draining.is_cancelled() {
+            workers.remove(&thread.id);
+        }
+    };
+    tokio::spawn(life.instrument(span));
+}
+
+async fn work(
+    engine: &Arc<Engine>,
+    worker: &Arc<Worker>,
+    thread: &Arc<Thread>,
+    messages: Option<Vec<Message>>,
+) -> Result<(), ServerError> {
+    let context = RunContext::load(engine, worker, thread, messages).await?;
+    let Some(run) = &thread.current else { return Box::pin(stand_by(engine, worker, thread, context)).await };
+    let ending = run_graph(&worker.hosted, run, context).await;
+    worker.slot.lock().take();
+    let finish = || Op::Finish { owner: worker.owner, ending: ending.clone() };
+    outlast_store(|| engine.submit(&thread.id, finish(), None)).await.map(drop)
+}
+
+async fn run_graph(hosted: &Hosted, run: &Run, context: RunContext) -> Ending {
+    let work = without_panic(async { hosted.graph.run(context).await });
+    let outcome = match run.deadline() {
+        None => work.await,
+        Some(deadline) => match Box::pin(timeout(clock::until(deadline), work)).await {
+            Ok(outcome) => outcome,
+            Err(_) => return Ending::Timeout,
+        },
+    };
+    match outcome {
+        Ok(step) => Ending::Success(step),
+        Err(GraphError(Interruption::Failed(text))) => Ending::Error(text),
+        Err(GraphError(Interruption::Asked(question))) => Ending::Question(question),
+    }
+}
+
+async fn stand_by(
+    engine: &Engine,
+    worker: &Worker,
+    thread: &Thread,
+    context: RunContext,
+) -> Result<(), ServerError> {
+    // A wake that got nothing done would otherwise be followed by another at once, for ever.
+    if thread.last.as_ref().is_some_and(|run| run.steps == 0 && run.input.is_empty()) {
+        sleep(Duration::from_secs(1)).await;
+    }
+    let outcome = without_panic(async { worker.hosted.graph.stand_by(context.clone()).await }).await;
+    if let Err(error) = &outcome {
+        tracing::error!(%error, "the graph failed while standing by");
+    }
+    if !matches!(outcome, Ok(Standby::Wake)) {
+        return context.save(Step::default().with_standby(false)).await;
+    }
+    let wake = || {
+        let offer = worker.hosted.try_offer_in_turn(engine);
+        let next = offer.as_ref().map(|offer| offer.owner);
+        engine.submit(&thread.id, Op::Wake { owner: worker.owner, fresh_id: RunId::generate(), worker: next }, offer)
+    };
+    outlast_store(wake).await.map(drop)
+}
+
+async fn without_panic<T>(work: impl Future<Output = Result<T, GraphError>>) -> Result<T, GraphError> {
+    AssertUnwindSafe(work).catch_unwind().await.unwrap_or_else(|panic| {
+        let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        Err(format!("the graph panicked: {}", text.unwrap_or("(no message)")).into())
+    })
+}

@@ -1,0 +1,95 @@
+use std::{error::Error, fmt};
+
+use asyncagent_core::{RunId, ThreadId};
+use serde_json::Value;
+
+use crate::store::StoreError;
+
+/// The server declined a call, or its store failed. Nothing was changed.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum ServerError {
+    /// No thread has this id.
+    #[error("thread {0} was not found")]
+    NoThread(ThreadId),
+    /// The thread has no run with this id.
+    #[error("run {0} was not found")]
+    NoRun(RunId),
+    /// No graph has this id.
+    #[error("there is no graph `{graph_id}` here; the graphs are: {}", known.join(", "))]
+    NoGraph {
+        /// The id that was asked for.
+        graph_id: String,
+        /// The ids that are registered.
+        known: Vec<String>,
+    },
+    /// A thread with this id exists.
+    #[error("thread {0} already exists")]
+    ThreadExists(ThreadId),
+    /// The thread has a live run.
+    #[error("the thread has a run that is still going: wait for it, or cancel it")]
+    Busy,
+    /// An answer was given to a thread that isn't asking, or is asking something else.
+    #[error("the thread has no such open question: it was answered or dropped, or never asked")]
+    NoQuestion,
+    /// A count would pass its limit.
+    #[error("the limit `{name}` ({limit}) is reached: wait for some work to end, or cancel it")]
+    Limit {
+        /// The limit's name.
+        name: &'static str,
+        /// Its value.
+        limit: usize,
+    },
+    /// A run has a webhook, and the server has nothing to send it with.
+    #[error("this server can't call webhooks: give it a sender with `ServerBuilder::webhooks`")]
+    NoWebhookSender,
+    /// The writer's run was cancelled or replaced.
+    #[error("the run was cancelled or replaced, so it can write nothing more")]
+    Replaced,
+    /// The server was shut down.
+    #[error("the server has stopped")]
+    Stopped,
+    /// The store failed.
+    #[error(transparent)]
+    Store(#[from] StoreError),
+}
+
+/// Why a graph returned early. Any error or text converts into it, so `?` works.
+#[derive(Debug)]
+pub struct GraphError(pub(crate) Interruption);
+
+#[derive(Debug)]
+pub(crate) enum Interruption {
+    Failed(String),
+    Asked(Value),
+}
+
+impl GraphError {
+    /// Whether this is [`RunContext::ask`](crate::RunContext::ask) pausing the run. Pass it on.
+    pub fn is_question(&self) -> bool {
+        matches!(self.0, Interruption::Asked(_))
+    }
+}
+
+impl<E: Into<Box<dyn Error + Send + Sync>>> From<E> for GraphError {
+    fn from(error: E) -> Self {
+        let error = error.into();
+        let mut text = error.to_string();
+        for cause in std::iter::successors(error.source(), |&cause| cause.source()) {
+            let cause = cause.to_string();
+            if !text.contains(&cause) {
+                text = format!("{text}: {cause}");
+            }
+        }
+        Self(Interruption::Failed(text))
+    }
+}
+
+impl fmt::Display for GraphError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0 {
+            Interruption::Failed(text) => f.write_str(text),
+            Interruption::Asked(question) => write!(f, "waiting for an answer to {question}"),
+        }
+    }
+}

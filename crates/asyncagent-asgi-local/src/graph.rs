@@ -1,0 +1,46 @@
+use async_trait::async_trait;
+
+use crate::{GraphError, RunContext, Step};
+
+/// How [`Graph::stand_by`] ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Standby {
+    /// Start a run with no input, and with the context of the last one.
+    Wake,
+    /// There is nothing more to wait for.
+    Done,
+}
+
+/// The work behind a run. Any async closure that takes a [`RunContext`] is one.
+///
+/// Cancelling a run drops its future. Work spawned elsewhere should watch
+/// [`RunContext::stopped`]; it can write nothing afterwards either way.
+#[async_trait]
+pub trait Graph: Send + Sync + 'static {
+    /// Does the work, and returns its last step. After a crash it is called again, with what it
+    /// had saved in [`RunContext::output`].
+    async fn run(&self, run: RunContext) -> Result<Step, GraphError>;
+
+    /// Waits, between runs, for a reason to run again. It is called on a thread whose last step
+    /// asked for it, also after a restart, and is dropped when a run arrives. It takes no slot.
+    async fn stand_by(&self, _thread: RunContext) -> Result<Standby, GraphError> {
+        Ok(Standby::Done)
+    }
+
+    /// How many of its runs may be going at once, besides the server's own limit.
+    fn max_concurrent(&self) -> Option<usize> {
+        None
+    }
+}
+
+#[async_trait]
+impl<F, Fut, Reply> Graph for F
+where
+    F: Fn(RunContext) -> Fut + Send + Sync + 'static,
+    Fut: Future<Output = Result<Reply, GraphError>> + Send,
+    Reply: Into<Step>,
+{
+    async fn run(&self, run: RunContext) -> Result<Step, GraphError> {
+        self(run).await.map(Into::into)
+    }
+}

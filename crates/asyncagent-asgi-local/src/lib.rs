@@ -1,0 +1,29 @@
+#![doc = include_str!("../README.md")]
+
+mod builder;
+mod client;
+mod context;
+mod engine;
+mod error;
+mod graph;
+mod query;
+mod request;
+mod run;
+mod server;
+pub mod store;
+mod thread;
+
+pub use builder::ServerBuilder;
+pub use client::LocalClient;
+pub use context::RunContext;
+pub use engine::{
+    events::{Changes, Cursor, StatusChange, Subscription},
+    worker::Draft,
+};
+pub use error::{GraphError, ServerError};
+pub use graph::{Graph, Standby};
+pub use query::{RunQuery, SortBy, ThreadQuery};
+pub use request::{Answer, NewRun, StateWrite, Step, Strategy};
+pub use run::{Run, RunSettings, Webhook, assistant_id};
+pub use server::Server;
+pub use thread::{Thread, ThreadStatus};

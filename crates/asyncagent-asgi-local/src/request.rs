@@ -1,0 +1,163 @@
+//! What callers and graphs hand to the engine.
+
+use std::sync::Arc;
+
+use asyncagent_core::{JsonMap, Message, RunId};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::RunSettings;
+
+/// What a new run does about the thread's live runs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Strategy {
+    /// Waits behind them.
+    #[default]
+    Enqueue,
+    /// Is refused.
+    Reject,
+    /// Cancels them. Their input and saved steps stay.
+    Interrupt,
+    /// Deletes them, with their messages.
+    Rollback,
+}
+
+/// A person's answer to a thread's open question.
+#[derive(Clone, Debug)]
+pub struct Answer {
+    /// The id of the question that the person saw. If another is open by now, the answer is refused.
+    pub question_id: Option<String>,
+    /// The answer.
+    pub value: Value,
+}
+
+/// A run to create.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct NewRun {
+    /// Its id. If the thread already has a run with this id, that run is returned and none is made.
+    pub id: Option<RunId>,
+    /// The graph.
+    pub graph_id: Arc<str>,
+    /// The input.
+    pub messages: Vec<Message>,
+    /// An answer, in place of input.
+    pub answer: Option<Answer>,
+    /// Strategy, context, timeout and so on.
+    pub settings: RunSettings,
+    /// If the thread doesn't exist, create it with this metadata.
+    pub new_thread: Option<JsonMap>,
+    /// Refuse to create the thread if this many live tasks share its root.
+    pub max_tasks: Option<usize>,
+    /// The span that asked for the run. The run's own span follows from it.
+    pub cause: tracing::Span,
+}
+
+impl NewRun {
+    /// A run with this input, which waits its turn.
+    pub fn new(graph_id: impl Into<Arc<str>>, messages: impl Into<Vec<Message>>) -> Self {
+        Self {
+            id: None,
+            graph_id: graph_id.into(),
+            messages: messages.into(),
+            answer: None,
+            settings: RunSettings::default(),
+            new_thread: None,
+            max_tasks: None,
+            cause: tracing::Span::current(),
+        }
+    }
+
+    /// A run that answers the open question.
+    pub fn answering(graph_id: impl Into<Arc<str>>, value: impl Into<Value>) -> Self {
+        let answer = Some(Answer { question_id: None, value: value.into() });
+        Self { answer, ..Self::new(graph_id, []) }
+    }
+
+    /// Sets what to do about live runs.
+    pub fn with_strategy(mut self, strategy: Strategy) -> Self {
+        self.settings.strategy = strategy;
+        self
+    }
+
+    /// Creates the thread, with no metadata, if it doesn't exist.
+    pub fn creating_thread(mut self) -> Self {
+        self.new_thread.get_or_insert_default();
+        self
+    }
+}
+
+/// One entry of a thread's state, `state[key][entry]`. A write costs the same however many
+/// entries there are.
+#[derive(Clone, Debug, PartialEq)]
+pub struct StateWrite {
+    /// The top-level key, such as `async_tasks`.
+    pub key: String,
+    /// The key inside it, such as a task id.
+    pub entry: String,
+    /// The new value.
+    pub value: Value,
+}
+
+/// What a graph saves in one write. Text, a message, a list of messages and `()` convert into it.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Step {
+    /// Messages to append.
+    pub messages: Vec<Message>,
+    /// State to set.
+    pub state: Vec<StateWrite>,
+    /// What the run does next, for anyone who checks on it.
+    pub activity: Option<String>,
+    /// Turns [`Graph::stand_by`](crate::Graph::stand_by) on or off for the thread.
+    pub standby: Option<bool>,
+}
+
+impl Step {
+    /// Also sets `state[key][entry]`.
+    pub fn with_state(mut self, key: impl Into<String>, entry: impl Into<String>, value: Value) -> Self {
+        self.state.push(StateWrite { key: key.into(), entry: entry.into(), value });
+        self
+    }
+
+    /// Also says what the run does next.
+    pub fn with_activity(self, activity: impl Into<String>) -> Self {
+        Self { activity: Some(activity.into()), ..self }
+    }
+
+    /// Also turns standing by on or off.
+    pub fn with_standby(self, standby: bool) -> Self {
+        Self { standby: Some(standby), ..self }
+    }
+}
+
+impl From<Vec<Message>> for Step {
+    fn from(messages: Vec<Message>) -> Self {
+        Self { messages, ..Self::default() }
+    }
+}
+
+impl From<Message> for Step {
+    fn from(message: Message) -> Self {
+        vec![message].into()
+    }
+}
+
+impl From<String> for Step {
+    fn from(reply: String) -> Self {
+        Message::ai(reply).into()
+    }
+}
+
+impl From<&str> for Step {
+    fn from(reply: &str) -> Self {
+        Message::ai(reply).into()
+    }
+}
+
+impl From<()> for Step {
+    fn from((): ()) -> Self {
+        Self::default()
+    }
+}

@@ -1,0 +1,133 @@
+use std::{ops::Range, sync::Arc, time::Duration};
+
+use asyncagent_core::{JsonMap, Question, RunId, Status, ThreadId, Timestamp, TraceHeaders, Usage, Uuid};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::Strategy;
+
+pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+/// A URL to call when a run ends.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Webhook {
+    /// Where to post.
+    pub url: String,
+    /// Whether it may lead to a private address. Not so for a URL that came from the network.
+    pub allow_private: bool,
+}
+
+// The URL often holds a token.
+impl std::fmt::Debug for Webhook {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Webhook").finish_non_exhaustive()
+    }
+}
+
+/// What a caller chooses for a run, besides its input.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct RunSettings {
+    /// What to do about runs that are still going.
+    #[serde(skip_serializing_if = "is_default")]
+    pub strategy: Strategy,
+    /// The caller's own notes on the run.
+    #[serde(skip_serializing_if = "JsonMap::is_empty")]
+    pub metadata: JsonMap,
+    /// The run context, for the graph and the in-process tasks that it starts.
+    #[serde(skip_serializing_if = "JsonMap::is_empty")]
+    pub context: Arc<JsonMap>,
+    /// The caller's trace headers.
+    #[serde(skip_serializing_if = "TraceHeaders::is_empty")]
+    pub trace: TraceHeaders,
+    /// Who to tell when the run ends.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub webhook: Option<Webhook>,
+    /// How long the run may take from its first start.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub timeout: Option<Duration>,
+}
+
+/// One run of a graph on a thread. Positions count the thread's messages, from 0.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Run {
+    /// Its id.
+    pub id: RunId,
+    /// Its thread.
+    pub thread_id: ThreadId,
+    /// Its place among the thread's runs, from 0.
+    pub number: u64,
+    /// The graph.
+    pub graph_id: Arc<str>,
+    /// Where it stands. A run that asked a person is over, and stays `waiting`.
+    pub status: Status,
+    /// What its caller chose.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub settings: Arc<RunSettings>,
+    /// When it was accepted.
+    pub created_at: Timestamp,
+    /// When it first started.
+    pub started_at: Option<Timestamp>,
+    /// When it last did anything.
+    pub updated_at: Timestamp,
+    /// How many times it has started.
+    pub attempt: u32,
+    /// How many times its process has died since it last saved a step.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub crashes: u32,
+    /// The messages that it added, input included. `None` until its turn comes.
+    pub messages: Option<Range<usize>>,
+    /// Its input. A run that takes an answer has the input of the run that asked.
+    pub input: Range<usize>,
+    /// Its last reply.
+    pub reply: Option<usize>,
+    /// How many steps it has saved.
+    pub steps: u64,
+    /// What it said that it is doing.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub activity: Option<String>,
+    /// The tokens that its messages took.
+    #[serde(default, skip_serializing_if = "Usage::is_zero")]
+    pub usage: Usage,
+    /// Why it failed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
+    /// What it asked.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub question: Option<Question>,
+    /// The questions that led to it, each with its answer.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub answers: Vec<(Value, Value)>,
+    /// The run that followed it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub next_run: Option<RunId>,
+    /// Whether that run took the answer to its question.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub answered: bool,
+}
+
+/// The id that LangGraph servers give a graph's assistant.
+pub fn assistant_id(graph_id: &str) -> Uuid {
+    const NAMESPACE: Uuid = Uuid::from_u128(0x6ba7b821_9dad_11d1_80b4_00c04fd430c8);
+    Uuid::new_v5(&NAMESPACE, graph_id.as_bytes())
+}
+
+impl Run {
+    /// Its status in the words of LangGraph Server, where a run that asked a person has succeeded.
+    pub fn langgraph_status(&self) -> &str {
+        match &self.status {
+            Status::Waiting => "success",
+            Status::Cancelled => "interrupted",
+            status => status.as_str(),
+        }
+    }
+
+    /// When it times out, once it has started.
+    pub fn deadline(&self) -> Option<Timestamp> {
+        self.started_at?.checked_add(self.settings.timeout?).ok()
+    }
+}

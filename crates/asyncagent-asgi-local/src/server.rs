@@ -1,0 +1,325 @@
+use std::{
+    ops::Range,
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
+
+use asyncagent_core::{clock, JsonMap, Message, Observation, RunId, ThreadId, Timestamp};
+use futures::future::join_all;
+
+use crate::{
+    Changes, Cursor, Draft, Graph, LocalClient, NewRun, Run, RunQuery, ServerBuilder, ServerError,
+    Subscription, Thread, ThreadQuery,
+    engine::{Engine, hosted::Hosted},
+    store::{Change, Exit, Op},
+};
+
+type Result<T> = std::result::Result<T, ServerError>;
+
+/// Runs graphs on threads. Clones are cheap and share the server.
+///
+/// A write that has been polled once is carried out even if its future is dropped.
+#[derive(Clone)]
+pub struct Server {
+    pub(crate) engine: Arc<Engine>,
+}
+
+impl Server {
+    /// A server with every default, which keeps its threads in memory.
+    pub async fn start() -> Self {
+        Self::builder().spawn()
+    }
+
+    /// A server with a store, limits or webhooks.
+    pub fn builder() -> ServerBuilder {
+        ServerBuilder::new()
+    }
+
+    /// Hosts a graph, in place of any with the same id, and takes up its stored work.
+    pub fn register(&self, graph_id: impl Into<Arc<str>>, graph: impl Graph) {
+        let hosted = Arc::new(Hosted::new(graph_id.into(), Box::new(graph)));
+        self.engine.graphs.write().insert(hosted.id.clone(), hosted.clone());
+        hosted.look_for_work(&self.engine);
+    }
+
+    /// The ids of the hosted graphs, sorted.
+    pub fn graph_ids(&self) -> Vec<String> {
+        self.engine.graph_ids()
+    }
+
+    /// The client through which a supervisor starts tasks here.
+    pub fn client(&self) -> LocalClient {
+        LocalClient::new(self.clone())
+    }
+
+    async fn write(&self, id: &ThreadId, op: Op) -> Result<Change> {
+        self.engine.submit(id, op, None).await
+    }
+
+    /// Waits until every earlier write has been carried out.
+    pub(crate) async fn flush(&self) -> Result<()> {
+        match self.write(&"".into(), Op::DeleteRun { run_id: "".into() }).await {
+            Err(error @ (ServerError::Stopped | ServerError::Store(_))) => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    async fn write_thread(&self, id: &ThreadId, op: Op) -> Result<Arc<Thread>> {
+        self.write(id, op).await?.thread.ok_or_else(|| ServerError::NoThread(id.clone()))
+    }
+
+    /// Writes, then waits until any graph that the write stopped here has been dropped.
+    async fn write_and_stop(&self, id: &ThreadId, op: Op) -> Result<Change> {
+        let change = self.write(id, op).await?;
+        if let Some(worker) = self.engine.worker(id) {
+            worker.stopped().await;
+        }
+        Ok(change)
+    }
+
+    /// Creates a thread with a new id.
+    pub async fn create_thread(&self, metadata: JsonMap) -> Result<Arc<Thread>> {
+        self.create_thread_as(&ThreadId::generate(), metadata, false).await
+    }
+
+    /// Creates a thread with the given id. With `exists_ok`, an existing one is returned unchanged.
+    pub async fn create_thread_as(&self, id: &ThreadId, metadata: JsonMap, exists_ok: bool) -> Result<Arc<Thread>> {
+        self.write_thread(id, Op::CreateThread { metadata, exists_ok }).await
+    }
+
+    /// Sets keys of a thread's metadata.
+    pub async fn patch_thread(&self, id: &ThreadId, metadata: JsonMap) -> Result<Arc<Thread>> {
+        self.write_thread(id, Op::PatchThread { metadata }).await
+    }
+
+    /// Deletes a thread with its runs, messages and state, stopping its work.
+    pub async fn delete_thread(&self, id: &ThreadId) -> Result<()> {
+        self.write_and_stop(id, Op::DeleteThread { idle_before: None }).await.map(drop)
+    }
+
+    /// Deletes the threads that have been at rest for this long, and says how many. A thread
+    /// that is live, has tasks of its own under way, or whose parent does, is kept.
+    pub async fn prune(&self, idle_for: Duration) -> Result<usize> {
+        let before = clock::now().checked_sub(idle_for).unwrap_or(Timestamp::MIN);
+        let mut query =
+            ThreadQuery { updated_before: Some(before), ascending: true, limit: Some(1000), ..Default::default() };
+        let mut deleted = 0;
+        loop {
+            let threads = self.search(&query).await?;
+            if threads.is_empty() {
+                return Ok(deleted);
+            }
+            for outcome in join_all(threads.iter().map(|thread| self.prune_one(thread, before))).await {
+                match outcome {
+                    Ok(true) => deleted += 1,
+                    Ok(false) => query.offset += 1,
+                    Err(ServerError::NoThread(_)) => {}
+                    Err(error) => return Err(error),
+                }
+            }
+        }
+    }
+
+    async fn prune_one(&self, thread: &Thread, before: Timestamp) -> Result<bool> {
+        if let Some(parent) = thread.parent()
+            && let Some(parent) = self.engine.store.thread(&parent.into()).await?
+            && (parent.standby || parent.is_live())
+        {
+            return Ok(false);
+        }
+        Ok(self.write(&thread.id, Op::DeleteThread { idle_before: Some(before) }).await?.dirty)
+    }
+
+    /// A thread.
+    pub async fn thread(&self, id: &ThreadId) -> Result<Arc<Thread>> {
+        self.engine.store.thread(id).await?.ok_or_else(|| ServerError::NoThread(id.clone()))
+    }
+
+    /// Those of a thread's messages that lie in the range.
+    pub async fn messages(&self, id: &ThreadId, range: Range<usize>) -> Result<Vec<Message>> {
+        match range.is_empty() {
+            true => Ok(Vec::new()),
+            false => Ok(self.engine.store.messages(id, range).await?),
+        }
+    }
+
+    /// The state that graphs have saved on a thread.
+    pub async fn state(&self, thread: &Thread) -> Result<JsonMap> {
+        match thread.has_state {
+            true => Ok(self.engine.store.state(&thread.id).await?),
+            false => Ok(JsonMap::new()),
+        }
+    }
+
+    /// The threads that match.
+    pub async fn search(&self, query: &ThreadQuery) -> Result<Vec<Arc<Thread>>> {
+        Ok(self.engine.store.search(query).await?)
+    }
+
+    /// How many threads match, on all pages.
+    pub async fn count(&self, query: &ThreadQuery) -> Result<usize> {
+        Ok(self.engine.store.count(query).await?)
+    }
+
+    /// Creates a run, and returns once it is stored.
+    pub async fn create_run(&self, thread_id: &ThreadId, mut run: NewRun) -> Result<Arc<Run>> {
+        let engine = &self.engine;
+        if engine.draining.is_cancelled() {
+            return Err(ServerError::Stopped);
+        }
+        let hosted = engine.graph(&run.graph_id)?;
+        if run.settings.webhook.is_some() && engine.webhooks_due.is_none() {
+            return Err(ServerError::NoWebhookSender);
+        }
+        let offer = hosted.try_offer_in_turn(engine);
+        if offer.is_none() && hosted.queued.load(Ordering::Relaxed) >= engine.max_queued {
+            return Err(ServerError::Limit { name: "max_queued", limit: engine.max_queued });
+        }
+        let fresh_id = run.id.clone().unwrap_or_else(RunId::generate);
+        let cause = std::mem::replace(&mut run.cause, tracing::Span::none());
+        if !cause.is_disabled() {
+            engine.causes.lock().insert(fresh_id.clone(), cause);
+        }
+        let worker = offer.as_ref().map(|offer| offer.owner);
+        let op = Op::CreateRun { run: Box::new(run), fresh_id: fresh_id.clone(), worker };
+        let change = engine.submit(thread_id, op, offer).await;
+        if !change.as_ref().is_ok_and(|change| change.dirty) {
+            engine.causes.lock().remove(&fresh_id);
+        }
+        change?.subject.ok_or(ServerError::NoRun(fresh_id))
+    }
+
+    /// A run, with its thread as of the same moment or earlier.
+    pub async fn thread_and_run(&self, thread_id: &ThreadId, id: &RunId) -> Result<(Arc<Thread>, Arc<Run>)> {
+        let thread = self.thread(thread_id).await?;
+        let run = match thread.run(id) {
+            Some(run) => Some(run.clone()),
+            None => self.engine.store.run(Some(thread_id), id).await?,
+        };
+        Ok((thread, run.ok_or_else(|| ServerError::NoRun(id.clone()))?))
+    }
+
+    /// A run.
+    pub async fn run(&self, thread_id: &ThreadId, id: &RunId) -> Result<Arc<Run>> {
+        Ok(self.thread_and_run(thread_id, id).await?.1)
+    }
+
+    /// The thread that a run belongs to.
+    pub async fn thread_of(&self, id: &RunId) -> Result<ThreadId> {
+        let run = self.engine.store.run(None, id).await?;
+        Ok(run.ok_or_else(|| ServerError::NoRun(id.clone()))?.thread_id.clone())
+    }
+
+    /// The runs that match, newest first. A live run's progress is as of its start.
+    pub async fn runs(&self, query: &RunQuery) -> Result<Vec<Arc<Run>>> {
+        Ok(self.engine.store.runs(query).await?)
+    }
+
+    /// Waits until a run has ended or asked a person.
+    pub async fn join(&self, thread_id: &ThreadId, id: &RunId) -> Result<Arc<Run>> {
+        let mut changes = self.subscribe(thread_id);
+        loop {
+            let run = self.run(thread_id, id).await?;
+            if !run.status.is_working() {
+                return Ok(run);
+            }
+            if self.is_stopping() {
+                return Err(ServerError::Stopped);
+            }
+            changes.changed().await;
+        }
+    }
+
+    /// A run's status, result and progress.
+    pub async fn observe(&self, run: &Run) -> Result<Observation> {
+        let mut seen = Observation::new(run.status.clone());
+        if let Some(reply) = run.reply.filter(|_| !run.status.is_working()) {
+            let message = self.messages(&run.thread_id, reply..reply + 1).await?.pop();
+            seen.result = message.map(|message| message.content);
+        }
+        (seen.error, seen.question, seen.usage) = (run.error.clone(), run.question.clone(), run.usage);
+        (seen.next_run, seen.answered) = (run.next_run.clone(), run.answered);
+        let progress = &mut seen.progress;
+        (progress.activity, progress.steps) = (run.activity.clone(), Some(run.steps));
+        (progress.started_at, progress.active_at) = (run.started_at, Some(run.updated_at));
+        Ok(seen)
+    }
+
+    /// Cancels one run. For a run that is over it does nothing.
+    pub async fn cancel_run(&self, thread_id: &ThreadId, id: &RunId) -> Result<()> {
+        self.write_and_stop(thread_id, Op::Cancel { run_id: Some(id.clone()), rollback: false }).await.map(drop)
+    }
+
+    /// Cancels one run and deletes it, with the messages that it added.
+    pub async fn roll_back_run(&self, thread_id: &ThreadId, id: &RunId) -> Result<()> {
+        self.write_and_stop(thread_id, Op::Cancel { run_id: Some(id.clone()), rollback: true }).await.map(drop)
+    }
+
+    /// Cancels all of a thread's live runs, and drops its open question.
+    pub async fn cancel_thread(&self, id: &ThreadId) -> Result<Arc<Thread>> {
+        let change = self.write_and_stop(id, Op::Cancel { run_id: None, rollback: false }).await?;
+        change.thread.ok_or_else(|| ServerError::NoThread(id.clone()))
+    }
+
+    /// Deletes a run that is over. Its messages stay.
+    pub async fn delete_run(&self, thread_id: &ThreadId, id: &RunId) -> Result<()> {
+        self.write(thread_id, Op::DeleteRun { run_id: id.clone() }).await.map(drop)
+    }
+
+    /// Tells when a thread or its [`draft`](Self::draft) may have changed, or the server stops.
+    pub fn subscribe(&self, id: &ThreadId) -> Subscription {
+        self.engine.events.subscribe(id)
+    }
+
+    /// Every run's status changes, from now or from where an earlier reader left off.
+    pub fn changes(&self, after: Option<Cursor>) -> Changes {
+        self.engine.events.changes(after)
+    }
+
+    /// Reads the message that a run in this process last streamed.
+    pub fn draft<T>(&self, run: &Run, read: impl FnOnce(&Draft) -> T) -> Option<T> {
+        let worker = self.engine.worker(&run.thread_id)?;
+        let draft = worker.draft.lock();
+        draft.as_ref().filter(|_| worker.run_id.as_ref() == Some(&run.id)).map(read)
+    }
+
+    /// Whether a shutdown has begun.
+    pub fn is_stopping(&self) -> bool {
+        self.engine.draining.is_cancelled()
+    }
+
+    /// Resolves once a shutdown has begun.
+    pub fn stopping(&self) -> impl Future<Output = ()> + use<> {
+        self.engine.draining.clone().cancelled_owned()
+    }
+
+    /// Stops every graph and hands its run back to the store, where it resumes from its last
+    /// step on the next start, or in another process.
+    pub async fn shutdown(&self) {
+        self.stop_workers().await;
+        // Claims that were on their way get a worker that never starts.
+        let _ = self.flush().await;
+        let workers = std::mem::take(&mut *self.engine.workers.lock());
+        let release = |owner| Op::Release { owner, exit: Exit::Orderly };
+        join_all(workers.iter().map(|(id, worker)| self.write(id, release(worker.owner)))).await;
+        self.crash().await;
+    }
+
+    /// Stops as if the process had died, for testing recovery.
+    pub async fn crash(&self) {
+        self.engine.stopped.cancel();
+        self.stop_workers().await;
+        self.engine.workers.lock().clear();
+        // A graph may hold a client of this server, which would keep both alive.
+        self.engine.graphs.write().clear();
+        self.engine.store.close().await;
+    }
+
+    async fn stop_workers(&self) {
+        self.engine.draining.cancel();
+        self.engine.events.publish_gap();
+        let workers: Vec<_> = self.engine.workers.lock().values().cloned().collect();
+        workers.iter().for_each(|worker| worker.stop.cancel());
+        join_all(workers.iter().map(|worker| worker.stopped())).await;
+    }
+}

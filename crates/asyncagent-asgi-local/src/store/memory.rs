@@ -1,0 +1,285 @@
+use std::{
+    collections::{BTreeSet, HashMap, HashSet},
+    ops::Range,
+    sync::Arc,
+};
+
+use async_trait::async_trait;
+use asyncagent_core::{JsonMap, Message, RunId, ThreadId, Timestamp};
+use parking_lot::RwLock;
+
+use super::{Change, Delivery, Facts, Need, NodeId, Op, Store, StoreError, decide};
+use crate::{Run, RunQuery, ServerError, Thread, ThreadQuery};
+
+/// Keeps threads until they are deleted or the process ends.
+#[derive(Clone)]
+pub struct MemoryStore {
+    node: NodeId,
+    data: Arc<RwLock<Data>>,
+}
+
+#[derive(Default)]
+struct Data {
+    /// The one node that is alive.
+    node: Option<NodeId>,
+    threads: HashMap<ThreadId, Entry>,
+    children: HashMap<Box<str>, HashSet<ThreadId>>,
+    live_under_root: HashMap<Box<str>, usize>,
+    unclaimed: BTreeSet<(Arc<str>, Need, Timestamp, ThreadId)>,
+    webhooks: HashMap<String, (Timestamp, Delivery)>,
+    due: BTreeSet<(Timestamp, String)>,
+}
+
+struct Entry {
+    thread: Arc<Thread>,
+    /// Ordered by number.
+    runs: Vec<Arc<Run>>,
+    messages: Vec<Message>,
+    state: JsonMap,
+}
+
+impl MemoryStore {
+    /// An empty store.
+    pub fn new() -> Self {
+        Self { node: NodeId::nil(), data: Arc::default() }.reopen()
+    }
+
+    /// The same threads as a restarted process would find them, for testing recovery.
+    pub fn reopen(&self) -> Self {
+        let node = NodeId::new_v4();
+        self.data.write().node = Some(node);
+        Self { node, data: self.data.clone() }
+    }
+
+    fn read<T>(&self, id: &ThreadId, read: impl FnOnce(&Entry) -> T) -> Option<T> {
+        self.data.read().threads.get(id).map(read)
+    }
+}
+
+impl Default for MemoryStore {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Entry {
+    fn run(&self, id: &RunId) -> Option<Arc<Run>> {
+        self.runs.iter().rfind(|run| run.id == *id).cloned()
+    }
+
+    fn write(&mut self, change: &Change) {
+        self.messages.truncate(change.first_message);
+        // Most tasks stay at two messages and one run, so spare capacity would double their size.
+        if self.messages.len() < 2 {
+            self.messages.reserve_exact(change.messages.len().max(2 - self.messages.len()));
+        }
+        self.messages.extend_from_slice(&change.messages);
+        for write in &change.state {
+            self.state.entry(&write.key).or_insert_with(|| JsonMap::new().into())[&write.entry] =
+                write.value.clone();
+        }
+        for run in &change.runs {
+            match self.runs.binary_search_by_key(&run.number, |known| known.number) {
+                Ok(place) => self.runs[place] = run.clone(),
+                Err(place) => self.runs.insert(place, run.clone()),
+            }
+        }
+        for deleted in &change.deleted_runs {
+            self.runs.retain(|run| run.id != deleted.id);
+        }
+    }
+}
+
+impl Data {
+    fn apply(&mut self, id: ThreadId, op: Op, now: Timestamp) -> Result<Change, ServerError> {
+        let entry = self.threads.get(&id);
+        let before = entry.map(|entry| entry.thread.clone());
+        let facts = Facts {
+            thread: before.clone(),
+            run: op.wants_run().and_then(|run_id| entry?.run(run_id)),
+            live_under_root: op.wants_root().and_then(|root| self.live_under_root.get(root)).map_or(0, |n| *n),
+        };
+        let change = decide(&id, facts, op, now)?;
+        if !change.dirty {
+            return Ok(change);
+        }
+        self.reindex(&id, before.as_deref(), change.thread.as_deref());
+        for delivery in &change.webhooks {
+            self.schedule(delivery.clone(), now);
+        }
+        let Some(thread) = &change.thread else {
+            self.threads.remove(&id);
+            return Ok(change);
+        };
+        let entry = self.threads.entry(id).or_insert_with(|| Entry {
+            thread: thread.clone(),
+            runs: Vec::new(),
+            messages: Vec::new(),
+            state: JsonMap::new(),
+        });
+        entry.thread = thread.clone();
+        entry.write(&change);
+        Ok(change)
+    }
+
+    fn reindex(&mut self, id: &ThreadId, before: Option<&Thread>, after: Option<&Thread>) {
+        let [old, new] = [before, after].map(|thread| thread.and_then(Thread::parent));
+        if old != new {
+            if let Some(old) = old
+                && let Some(children) = self.children.get_mut(old)
+                && children.remove(id)
+                && children.is_empty()
+            {
+                self.children.remove(old);
+            }
+            if let Some(new) = new {
+                self.children.entry(new.into()).or_default().insert(id.clone());
+            }
+        }
+
+        let [old, new] = [before, after].map(|thread| thread.and_then(Thread::live_root));
+        if old != new {
+            if let Some(old) = old {
+                match self.live_under_root.get_mut(old) {
+                    Some(count) if *count > 1 => *count -= 1,
+                    _ => drop(self.live_under_root.remove(old)),
+                }
+            }
+            if let Some(new) = new {
+                *self.live_under_root.entry(new.into()).or_default() += 1;
+            }
+        }
+
+        let [old, new] = [before, after].map(|thread| {
+            let (graph_id, need) = thread?.unmet_need()?;
+            Some((graph_id.clone(), need, thread?.updated_at, id.clone()))
+        });
+        old.map(|old| self.unclaimed.remove(&old));
+        self.unclaimed.extend(new);
+    }
+
+    fn schedule(&mut self, delivery: Delivery, due: Timestamp) {
+        self.unschedule(&delivery.id);
+        self.due.insert((due, delivery.id.clone()));
+        self.webhooks.insert(delivery.id.clone(), (due, delivery));
+    }
+
+    fn unschedule(&mut self, id: &str) -> Option<Delivery> {
+        let (id, (due, delivery)) = self.webhooks.remove_entry(id)?;
+        self.due.remove(&(due, id));
+        Some(delivery)
+    }
+
+    fn candidates(&self, query: &ThreadQuery) -> Vec<Arc<Thread>> {
+        let thread = |id| Some(self.threads.get::<ThreadId>(id)?.thread.clone());
+        match (&query.ids, query.parent()) {
+            (Some(ids), _) => ids.iter().filter_map(thread).collect(),
+            (None, Some(parent)) => self.children.get(parent).into_iter().flatten().filter_map(thread).collect(),
+            (None, None) => self.threads.values().map(|entry| entry.thread.clone()).collect(),
+        }
+    }
+}
+
+#[async_trait]
+impl Store for MemoryStore {
+    fn node(&self) -> NodeId {
+        self.node
+    }
+
+    async fn commit(
+        &self,
+        batch: Vec<(ThreadId, Op)>,
+        now: Timestamp,
+    ) -> Result<Vec<Result<Change, ServerError>>, StoreError> {
+        let mut data = self.data.write();
+        if data.node != Some(self.node) {
+            return Err(StoreError("it was closed or reopened".into()));
+        }
+        Ok(batch.into_iter().map(|(id, op)| data.apply(id, op, now)).collect())
+    }
+
+    async fn thread(&self, id: &ThreadId) -> Result<Option<Arc<Thread>>, StoreError> {
+        Ok(self.read(id, |entry| entry.thread.clone()))
+    }
+
+    async fn run(&self, thread: Option<&ThreadId>, id: &RunId) -> Result<Option<Arc<Run>>, StoreError> {
+        Ok(match thread {
+            Some(thread) => self.read(thread, |entry| entry.run(id)).flatten(),
+            None => self.data.read().threads.values().find_map(|entry| entry.run(id)),
+        })
+    }
+
+    async fn runs(&self, query: &RunQuery) -> Result<Vec<Arc<Run>>, StoreError> {
+        let mut runs = match &query.thread_id {
+            Some(thread) => self.read(thread, |entry| entry.runs.clone()).unwrap_or_default(),
+            None => self.data.read().threads.values().flat_map(|entry| entry.runs.clone()).collect(),
+        };
+        if query.thread_id.is_none() {
+            runs.sort_by_key(|run| (run.created_at, run.number));
+        }
+        let matches = runs.into_iter().rev().filter(|run| query.matches(run));
+        Ok(matches.skip(query.offset).take(query.limit.unwrap_or(usize::MAX)).collect())
+    }
+
+    async fn messages(&self, id: &ThreadId, range: Range<usize>) -> Result<Vec<Message>, StoreError> {
+        let slice = |entry: &Entry| {
+            entry.messages.get(range.start..range.end.min(entry.messages.len())).map(<[_]>::to_vec)
+        };
+        Ok(self.read(id, slice).flatten().unwrap_or_default())
+    }
+
+    async fn state(&self, id: &ThreadId) -> Result<JsonMap, StoreError> {
+        Ok(self.read(id, |entry| entry.state.clone()).unwrap_or_default())
+    }
+
+    async fn search(&self, query: &ThreadQuery) -> Result<Vec<Arc<Thread>>, StoreError> {
+        let candidates = self.data.read().candidates(query);
+        Ok(query.page(candidates.into_iter()))
+    }
+
+    async fn count(&self, query: &ThreadQuery) -> Result<usize, StoreError> {
+        Ok(self.search(&ThreadQuery { offset: 0, limit: None, ..query.clone() }).await?.len())
+    }
+
+    async fn unclaimed(&self, graph_id: &str, need: Need, limit: usize) -> Result<Vec<Arc<Thread>>, StoreError> {
+        let data = self.data.read();
+        let from = data.unclaimed.range((graph_id.into(), need, Timestamp::MIN, "".into())..);
+        let alike = from.take_while(|entry| (&*entry.0, entry.1) == (graph_id, need));
+        Ok(alike.take(limit).map(|(.., id)| data.threads[id].thread.clone()).collect())
+    }
+
+    async fn abandoned(&self) -> Result<Vec<Arc<Thread>>, StoreError> {
+        let data = self.data.read();
+        let threads = data.threads.values().map(|entry| &entry.thread);
+        let gone = |thread: &&Arc<Thread>| thread.claim.is_some_and(|claim| Some(claim.owner.node) != data.node);
+        Ok(threads.filter(gone).cloned().collect())
+    }
+
+    async fn take_webhooks(
+        &self,
+        now: Timestamp,
+        until: Timestamp,
+        limit: usize,
+    ) -> Result<(Vec<Delivery>, Option<Timestamp>), StoreError> {
+        let mut data = self.data.write();
+        let due = data.due.iter().take_while(|(due, _)| *due <= now).take(limit);
+        let mut taken: Vec<_> = due.map(|(_, id)| data.webhooks[id].1.clone()).collect();
+        for delivery in &mut taken {
+            delivery.attempts += 1;
+            data.schedule(delivery.clone(), until);
+        }
+        Ok((taken, data.due.first().map(|(due, _)| *due)))
+    }
+
+    async fn settle_webhook(&self, id: &str, retry_at: Option<Timestamp>) -> Result<(), StoreError> {
+        let mut data = self.data.write();
+        if let Some((delivery, due)) = data.unschedule(id).zip(retry_at) {
+            data.schedule(delivery, due);
+        }
+        Ok(())
+    }
+
+    async fn close(&self) {
+        self.data.write().node.take_if(|node| *node == self.node);
+    }
+}

@@ -1,0 +1,103 @@
+//! Where threads are kept. You need this module only to write a store.
+//!
+//! The thread is the unit of consistency, and every rule is in the pure function [`decide`].
+//! A store locks a thread, loads it, calls `decide` and writes the [`Change`].
+
+#[cfg(feature = "conformance")]
+pub mod conformance;
+mod decide;
+mod memory;
+#[cfg(feature = "conformance")]
+mod model;
+mod op;
+
+use std::{ops::Range, sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use asyncagent_core::{JsonMap, Message, RunId, ThreadId, Timestamp};
+pub use decide::decide;
+pub use memory::MemoryStore;
+pub use op::{Change, Claim, Delivery, Ending, Exit, Facts, Need, NodeId, Op, Owner};
+
+use crate::{Run, RunQuery, ServerError, Thread, ThreadQuery};
+
+/// A store couldn't read or write.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("the store failed: {0}")]
+pub struct StoreError(pub String);
+
+/// What other processes have written.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum ForeignChanges {
+    /// These threads.
+    Threads(Vec<ThreadId>),
+    /// Possibly anything.
+    Unknown,
+}
+
+/// One process's connection to stored threads.
+#[async_trait]
+pub trait Store: Send + Sync + 'static {
+    /// This connection's identity. Its claims hold until it is closed or its process dies.
+    fn node(&self) -> NodeId;
+
+    /// Decides each operation in order, and writes all the changes or none. It returns only once
+    /// they are as durable as the store gets.
+    async fn commit(
+        &self,
+        batch: Vec<(ThreadId, Op)>,
+        now: Timestamp,
+    ) -> Result<Vec<Result<Change, ServerError>>, StoreError>;
+
+    /// A thread.
+    async fn thread(&self, id: &ThreadId) -> Result<Option<Arc<Thread>>, StoreError>;
+
+    /// A run as of its last entry in [`Change::runs`], on the given thread or on any.
+    async fn run(&self, thread: Option<&ThreadId>, id: &RunId) -> Result<Option<Arc<Run>>, StoreError>;
+
+    /// The runs that match, newest first.
+    async fn runs(&self, query: &RunQuery) -> Result<Vec<Arc<Run>>, StoreError>;
+
+    /// Those of a thread's messages that lie in the range.
+    async fn messages(&self, id: &ThreadId, range: Range<usize>) -> Result<Vec<Message>, StoreError>;
+
+    /// A thread's state.
+    async fn state(&self, id: &ThreadId) -> Result<JsonMap, StoreError>;
+
+    /// The threads that match.
+    async fn search(&self, query: &ThreadQuery) -> Result<Vec<Arc<Thread>>, StoreError>;
+
+    /// How many threads match, on all pages.
+    async fn count(&self, query: &ThreadQuery) -> Result<usize, StoreError>;
+
+    /// Threads whose [`Thread::unmet_need`] is this, longest unchanged first.
+    async fn unclaimed(&self, graph_id: &str, need: Need, limit: usize) -> Result<Vec<Arc<Thread>>, StoreError>;
+
+    /// The threads claimed by nodes that are gone.
+    async fn abandoned(&self) -> Result<Vec<Arc<Thread>>, StoreError>;
+
+    /// Takes webhooks that are due, counts an attempt on each, and makes them due again at
+    /// `until`. Also returns when the next one is due.
+    async fn take_webhooks(
+        &self,
+        now: Timestamp,
+        until: Timestamp,
+        limit: usize,
+    ) -> Result<(Vec<Delivery>, Option<Timestamp>), StoreError>;
+
+    /// Makes a webhook due at another time or, with `None`, forgets it.
+    async fn settle_webhook(&self, id: &str, retry_at: Option<Timestamp>) -> Result<(), StoreError>;
+
+    /// How often to look for abandoned work. `None` if no other process can use the store.
+    fn sweep_interval(&self) -> Option<Duration> {
+        None
+    }
+
+    /// Waits until other processes have written something since the last call.
+    async fn foreign_changes(&self) -> ForeignChanges {
+        std::future::pending().await
+    }
+
+    /// Gives up this node's identity, so that whatever it still claims is abandoned.
+    async fn close(&self);
+}

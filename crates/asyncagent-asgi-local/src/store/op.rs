@@ -1,0 +1,164 @@
+//! The inputs and the output of [`decide`](super::decide).
+
+use std::sync::Arc;
+
+use asyncagent_core::{JsonMap, Lineage, Message, RunId, Timestamp, Uuid};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::{NewRun, Run, StateWrite, Step, Thread};
+
+/// One process's connection to a store.
+pub type NodeId = Uuid;
+
+/// One worker. Each write carries its owner, so a worker that was replaced can write nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Owner {
+    /// The worker's process.
+    pub node: NodeId,
+    /// Never used twice in that process.
+    pub epoch: u64,
+}
+
+/// A worker's hold on a thread.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Claim {
+    /// The worker.
+    pub owner: Owner,
+    /// Counts the worker's writes, so that one repeated after a lost reply is stored once.
+    pub writes: u64,
+}
+
+/// The kind of worker that a thread needs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Need {
+    /// One that runs its graph.
+    Run = 1,
+    /// The same, for a run that may be what keeps crashing the process.
+    Suspect = 2,
+    /// One that waits for a reason to run.
+    Standby = 3,
+}
+
+/// How a graph's run ended.
+#[derive(Clone, Debug)]
+pub enum Ending {
+    /// It returned this last step.
+    Success(Step),
+    /// It failed or panicked.
+    Error(String),
+    /// It asked a person.
+    Question(Value),
+    /// Its deadline passed.
+    Timeout,
+}
+
+/// Why a worker is gone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Exit {
+    /// Its server was shut down.
+    Orderly,
+    /// Its process died.
+    Crash {
+        /// Whether no other run in that process had crashed as often.
+        prime_suspect: bool,
+    },
+}
+
+/// Something to do to one thread.
+#[derive(Clone, Debug)]
+#[allow(missing_docs, reason = "the fields are named for the variants' docs")]
+pub enum Op {
+    /// Creates it. If it exists, that is an error or changes nothing.
+    CreateThread { metadata: JsonMap, exists_ok: bool },
+    /// Sets keys of its metadata.
+    PatchThread { metadata: JsonMap },
+    /// Deletes it. With `idle_before`, only if it is at rest and has been since then.
+    DeleteThread { idle_before: Option<Timestamp> },
+    /// Adds a run, named `fresh_id` unless it has an id. `worker` takes it if it can start at once.
+    CreateRun { run: Box<NewRun>, fresh_id: RunId, worker: Option<Owner> },
+    /// Cancels one run or all. With `rollback`, deletes what it cancels.
+    Cancel { run_id: Option<RunId>, rollback: bool },
+    /// Deletes a run that is over.
+    DeleteRun { run_id: RunId },
+    /// Gives it to a worker, if it has this need and nobody else has.
+    Claim { worker: Owner, graph_id: Arc<str>, need: Need },
+    /// Saves the worker's write with this number, counted from 1.
+    Save { owner: Owner, write: u64, step: Step },
+    /// Ends the worker's run.
+    Finish { owner: Owner, ending: Ending },
+    /// Ends the worker's standby with a run that has no input.
+    Wake { owner: Owner, fresh_id: RunId, worker: Option<Owner> },
+    /// Takes it from a worker that is gone.
+    Release { owner: Owner, exit: Exit },
+}
+
+impl Op {
+    /// The run that the store must look up for [`Facts::run`], unless [`Thread::run`] has it.
+    pub fn wants_run(&self) -> Option<&RunId> {
+        match self {
+            Self::CreateRun { run, .. } => run.id.as_ref(),
+            Self::Cancel { run_id, .. } => run_id.as_ref(),
+            Self::DeleteRun { run_id } => Some(run_id),
+            _ => None,
+        }
+    }
+
+    /// The root whose live tasks the store must count for [`Facts::live_under_root`].
+    pub fn wants_root(&self) -> Option<&str> {
+        match self {
+            Self::CreateRun { run, .. } if run.max_tasks.is_some() => {
+                run.new_thread.as_ref()?.get(Lineage::ROOT)?.as_str()
+            }
+            _ => None,
+        }
+    }
+}
+
+/// What a store loads for one operation, under its lock.
+#[derive(Debug, Default)]
+pub struct Facts {
+    /// The thread, if it exists.
+    pub thread: Option<Arc<Thread>>,
+    /// See [`Op::wants_run`].
+    pub run: Option<Arc<Run>>,
+    /// How many threads have the [`Op::wants_root`] as their [`Thread::live_root`].
+    pub live_under_root: usize,
+}
+
+/// What a store writes for one operation.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Change {
+    /// False if there is nothing to write.
+    pub dirty: bool,
+    /// The thread from now on. `None` deletes it, with its runs, messages and state.
+    pub thread: Option<Arc<Thread>>,
+    /// Whether to first delete the stored messages from [`first_message`](Self::first_message) on.
+    pub truncate: bool,
+    /// The position of the first of `messages`.
+    pub first_message: usize,
+    /// Messages to append.
+    pub messages: Vec<Message>,
+    /// State to set.
+    pub state: Vec<StateWrite>,
+    /// Runs to insert or replace, each once.
+    pub runs: Vec<Arc<Run>>,
+    /// Runs to delete.
+    pub deleted_runs: Vec<Arc<Run>>,
+    /// Webhooks to queue, due at once.
+    pub webhooks: Vec<Delivery>,
+    /// The run that the operation was about, for its caller.
+    pub subject: Option<Arc<Run>>,
+}
+
+/// A webhook that is yet to be delivered.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Delivery {
+    /// Unique, and the same on every attempt.
+    pub id: String,
+    /// The run as it ended.
+    pub run: Arc<Run>,
+    /// How many attempts have begun.
+    pub attempts: u32,
+}

@@ -1,0 +1,145 @@
+use std::sync::Arc;
+
+use asyncagent_core::{JsonMap, Lineage, Message, OpenCalls, Question, RunId, Status, ThreadId, Timestamp};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Run,
+    run::is_default,
+    store::{Claim, Need},
+};
+
+/// Where a thread stands, in the protocol's words.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ThreadStatus {
+    /// Nothing is going on.
+    Idle,
+    /// A run is pending or running.
+    Busy,
+    /// The last run asked a person, or was cancelled at work.
+    Interrupted,
+    /// The last run failed or timed out.
+    Error,
+}
+
+/// A conversation, without its messages and state: its size doesn't grow with its history.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Thread {
+    /// Its id.
+    pub id: ThreadId,
+    /// Its creator's notes, which searches match.
+    pub metadata: Arc<JsonMap>,
+    /// When it was made.
+    pub created_at: Timestamp,
+    /// When it last changed.
+    pub updated_at: Timestamp,
+    /// How many messages it has.
+    pub message_count: usize,
+    /// How many runs it has been given.
+    pub run_count: u64,
+    /// Whether a graph has saved state on it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub has_state: bool,
+    /// The run whose turn it is.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub current: Option<Arc<Run>>,
+    /// The runs behind it, each with its input.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub queue: Vec<(Arc<Run>, Arc<[Message]>)>,
+    /// The last run that had its turn and ended.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last: Option<Arc<Run>>,
+    /// Whether its graph stands by between runs: see [`Graph::stand_by`](crate::Graph::stand_by).
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub standby: bool,
+    /// The only worker that may write to it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub claim: Option<Claim>,
+    #[serde(default, skip_serializing_if = "OpenCalls::is_empty")]
+    pub(crate) open_calls: OpenCalls,
+}
+
+impl Thread {
+    /// A run that was going when its process died this many times is restarted apart from others.
+    const SUSPECT_AFTER: u32 = 2;
+
+    pub(crate) fn new(id: ThreadId, metadata: JsonMap, now: Timestamp) -> Self {
+        Self {
+            id,
+            metadata: Arc::new(metadata),
+            created_at: now,
+            updated_at: now,
+            message_count: 0,
+            run_count: 0,
+            has_state: false,
+            current: None,
+            queue: Vec::new(),
+            last: None,
+            standby: false,
+            claim: None,
+            open_calls: OpenCalls::default(),
+        }
+    }
+
+    /// Where it stands.
+    pub fn status(&self) -> ThreadStatus {
+        match (&self.current, &self.last) {
+            (Some(_), _) => ThreadStatus::Busy,
+            (None, Some(run)) => match run.status {
+                Status::Waiting => ThreadStatus::Interrupted,
+                Status::Cancelled if run.started_at.is_some() => ThreadStatus::Interrupted,
+                Status::Error | Status::Timeout => ThreadStatus::Error,
+                _ => ThreadStatus::Idle,
+            },
+            (None, None) => ThreadStatus::Idle,
+        }
+    }
+
+    /// The run whose turn it is or, failing that, the last one.
+    pub fn latest(&self) -> Option<&Arc<Run>> {
+        self.current.as_ref().or(self.last.as_ref())
+    }
+
+    /// The question that waits for a person.
+    pub fn question(&self) -> Option<&Question> {
+        self.latest()?.question.as_ref()
+    }
+
+    /// Whether it has a run that is pending, running or waiting for a person.
+    pub fn is_live(&self) -> bool {
+        self.latest().is_some_and(|run| !run.status.is_terminal())
+    }
+
+    /// One of the runs that it holds: the live ones and the last.
+    pub fn run(&self, id: &RunId) -> Option<&Arc<Run>> {
+        let queued = self.queue.iter().map(|(run, _)| run);
+        self.current.iter().chain(&self.last).chain(queued).find(|run| run.id == *id)
+    }
+
+    /// The conversation that started it, if it is a task.
+    pub fn parent(&self) -> Option<&str> {
+        self.metadata.get(Lineage::PARENT)?.as_str()
+    }
+
+    /// The top of its tree, while it is a live task.
+    pub fn live_root(&self) -> Option<&str> {
+        self.metadata.get(Lineage::ROOT).filter(|_| self.is_live())?.as_str()
+    }
+
+    /// The graph and the kind of worker that it needs, whether or not it has one.
+    pub fn need(&self) -> Option<(&Arc<str>, Need)> {
+        match (&self.current, &self.last) {
+            (Some(run), _) if run.crashes >= Self::SUSPECT_AFTER => Some((&run.graph_id, Need::Suspect)),
+            (Some(run), _) => Some((&run.graph_id, Need::Run)),
+            (None, Some(run)) if self.standby => Some((&run.graph_id, Need::Standby)),
+            _ => None,
+        }
+    }
+
+    /// What it needs, if no worker has claimed it.
+    pub fn unmet_need(&self) -> Option<(&Arc<str>, Need)> {
+        self.need().filter(|_| self.claim.is_none())
+    }
+}

@@ -1,0 +1,67 @@
+use std::sync::Arc;
+
+use asyncagent_core::{AsyncSubAgent, Client, SpecError};
+
+use crate::{Middleware, Names, middleware::Shared, subagents::Subagents, tools};
+
+/// Sets up a [`Middleware`].
+#[must_use]
+pub struct MiddlewareBuilder {
+    specs: Vec<AsyncSubAgent>,
+    local: Option<Arc<dyn Client>>,
+    names: Names,
+    max_depth: u32,
+    max_tasks: usize,
+}
+
+impl MiddlewareBuilder {
+    pub(crate) fn new() -> Self {
+        Self { specs: Vec::new(), local: None, names: Names::default(), max_depth: 3, max_tasks: 256 }
+    }
+
+    /// Adds a subagent.
+    pub fn subagent(self, spec: AsyncSubAgent) -> Self {
+        self.subagents([spec])
+    }
+
+    /// Adds several.
+    pub fn subagents(mut self, specs: impl IntoIterator<Item = AsyncSubAgent>) -> Self {
+        self.specs.extend(specs);
+        self
+    }
+
+    /// Where subagents with no `url` run: the `client()` of an in-process server.
+    pub fn local(self, client: impl Client) -> Self {
+        Self { local: Some(Arc::new(client)), ..self }
+    }
+
+    /// What the tools are called.
+    pub fn names(self, names: Names) -> Self {
+        Self { names, ..self }
+    }
+
+    /// How deep tasks may nest. The default, 3, lets a task's task start tasks that start none.
+    pub fn max_depth(self, max_depth: u32) -> Self {
+        Self { max_depth, ..self }
+    }
+
+    /// How many live tasks there may be under one top-level conversation. The default is 256.
+    pub fn max_tasks(self, max_tasks: usize) -> Self {
+        Self { max_tasks, ..self }
+    }
+
+    /// Checks the subagents. No server is contacted.
+    pub fn build(self) -> Result<Middleware, SpecError> {
+        let Self { specs, local, names, max_depth, max_tasks } = self;
+        let subagents = Subagents::new(specs, local)?;
+        Ok(Middleware(Arc::new(Shared {
+            tools: tools::specs(&names, &subagents),
+            guidance: tools::guidance(&names),
+            launches: Default::default(),
+            subagents,
+            names,
+            max_depth,
+            max_tasks,
+        })))
+    }
+}

@@ -1,0 +1,200 @@
+//! What the model and the UI are shown of a task.
+
+use std::{borrow::Cow, time::Duration};
+
+use asyncagent_core::{
+    Content, Message, Observation, RunId, RunRecord, Status, TaskId, TaskRecord, ThreadId, clock,
+};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::{Names, tracking::Snapshot};
+
+/// The characters of a result that one reply shows.
+pub const PAGE: usize = 24_000;
+/// The characters of an error, a question or an activity that are shown.
+const REMARK: usize = 4_000;
+const ONE: &str = "async_subagent";
+const SEVERAL: &str = "async_subagents";
+
+/// Which task a message is about, for UIs and tracing. It is in the message's
+/// `response_metadata`, under `async_subagent`, or `async_subagents` for a list.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct TaskMetadata {
+    /// The task.
+    pub task_id: TaskId,
+    /// Its thread.
+    pub thread_id: ThreadId,
+    /// The run, once a server has confirmed it.
+    pub run_id: Option<RunId>,
+    /// The graph.
+    pub graph_id: String,
+    /// The subagent's name.
+    pub subagent: String,
+    /// The run's status.
+    pub status: Status,
+}
+
+impl TaskMetadata {
+    /// The tasks that a tool message or a notice is about.
+    pub fn of(message: &Message) -> Vec<Self> {
+        raw_metadata(message).filter_map(|task| Self::deserialize(task).ok()).collect()
+    }
+
+    pub(crate) fn new(record: &TaskRecord, run: &RunRecord) -> Self {
+        Self {
+            task_id: record.task_id.clone(),
+            thread_id: record.thread_id.clone(),
+            run_id: run.run_id.clone(),
+            graph_id: record.graph_id.to_string(),
+            subagent: record.agent_name.to_string(),
+            status: run.status.clone(),
+        }
+    }
+
+    pub(crate) fn attach(&self, message: &mut Message) {
+        message.set_metadata(ONE, json!(self));
+    }
+
+    pub(crate) fn attach_all(all: &[Self], message: &mut Message) {
+        message.set_metadata(SEVERAL, json!(all));
+    }
+}
+
+pub fn raw_metadata(message: &Message) -> impl Iterator<Item = &Value> {
+    let several = message.metadata(SEVERAL).and_then(Value::as_array);
+    message.metadata(ONE).into_iter().chain(several.into_iter().flatten())
+}
+
+/// The page size that lets this many results share one reply.
+pub fn share(results: usize) -> usize {
+    (2 * PAGE / results.max(1)).clamp(200, PAGE)
+}
+
+/// At most `limit` characters, and whether that cut anything.
+fn prefix(text: &str, limit: usize) -> (&str, bool) {
+    let end = (text.len() > limit).then(|| text.char_indices().nth(limit)).flatten();
+    end.map_or((text, false), |(end, _)| (&text[..end], true))
+}
+
+pub fn shorten(text: &str, limit: usize) -> Cow<'_, str> {
+    match prefix(text, limit) {
+        (start, true) => format!("{start}… (cut)").into(),
+        (whole, false) => whole.into(),
+    }
+}
+
+/// One task or run as named fields, in the order they are shown.
+#[derive(Default)]
+pub struct Report {
+    pub fields: Vec<(Cow<'static, str>, Value)>,
+    pub attachments: Vec<Value>,
+    /// Whether more of the result remains.
+    pub cut: bool,
+}
+
+impl Report {
+    /// The task's id, subagent and status.
+    pub fn named(names: &Names, record: &TaskRecord, run: &RunRecord) -> Self {
+        let mut report = Self::default();
+        report.add(names.id.clone(), record.task_id.as_str());
+        report.add("subagent", &*record.agent_name);
+        report.add("status", shorten(run.status.as_str(), 100));
+        report
+    }
+
+    /// The same, and whether that status is stale.
+    pub fn brief(names: &Names, snapshot: &Snapshot, run: &RunRecord) -> Self {
+        let mut report = Self::named(names, &snapshot.record, run);
+        if let Some((_, why)) = snapshot.stale.as_ref().filter(|_| snapshot.outcome(run).is_none()) {
+            let age = seconds(clock::between(run.observed_at, clock::now()));
+            report.add("stale", format!("This is as of {age} seconds ago: {}", shorten(why, 300)));
+        }
+        report
+    }
+
+    /// Everything known of a run, with `page` characters of its result from `offset`.
+    pub fn full(names: &Names, snapshot: &Snapshot, run: &RunRecord, offset: usize, page: usize) -> Self {
+        let mut report = Self::brief(names, snapshot, run);
+        let earlier = run.key != snapshot.record.latest().key;
+        if let Some(run_id) = run.run_id.as_ref().filter(|_| earlier) {
+            report.add("run_id", run_id.as_str());
+            report.add("earlier_run", "A follow-up to this run was sent, and is reported separately.");
+        }
+        let Some(seen) = snapshot.seen(run.key) else { return report };
+        let remark = |text: &str| shorten(text, REMARK.min(page)).into_owned();
+        report.add_progress(run, seen);
+        if let Some(error) = &seen.error {
+            report.add("error", remark(error));
+        }
+        if let Some(question) = &seen.question {
+            let open = run.status == Status::Waiting;
+            report.add(if open { "question" } else { "dropped_question" }, remark(&question.text()));
+            if open {
+                report.add("next", "Only a person can answer. Tell the user. An update drops the question.");
+            }
+        }
+        if let Some(result) = seen.result.as_ref().filter(|_| !run.status.is_working()) {
+            let field = if run.status == Status::Success { "result" } else { "partial_output" };
+            report.add_page(names, field, result, offset, page);
+        }
+        report
+    }
+
+    pub fn add(&mut self, name: impl Into<Cow<'static, str>>, value: impl Into<Value>) {
+        self.fields.push((name.into(), value.into()));
+    }
+
+    fn add_progress(&mut self, run: &RunRecord, seen: &Observation) {
+        let (progress, now) = (&seen.progress, clock::now());
+        let started_at = progress.started_at.unwrap_or(run.requested_at);
+        if run.status.is_working() {
+            if let Some(activity) = &progress.activity {
+                self.add("activity", shorten(activity, 300));
+            }
+            if let Some(steps) = progress.steps {
+                self.add("steps", steps);
+            }
+            self.add("elapsed_seconds", seconds(clock::between(started_at, now)));
+            if let Some(active_at) = progress.active_at {
+                self.add("seconds_since_activity", seconds(clock::between(active_at, now)));
+            }
+        } else {
+            let ended_at = progress.active_at.unwrap_or(run.observed_at);
+            self.add("duration_seconds", seconds(clock::between(started_at, ended_at)));
+        }
+        if !seen.usage.is_zero() {
+            self.add("usage", json!(seen.usage));
+        }
+    }
+
+    fn add_page(&mut self, names: &Names, field: &'static str, result: &Content, offset: usize, page: usize) {
+        let text = result.text();
+        let (skipped, _) = prefix(&text, offset);
+        let (shown, cut) = prefix(&text[skipped.len()..], page);
+        self.add(field, shown);
+        self.cut = cut;
+        if cut || offset > 0 {
+            self.add("total_characters", text.chars().count());
+        }
+        if cut {
+            self.add("next_offset", offset + page);
+            self.add("cut", format!("The rest is cut. Read on with {} and offset={}.", names.check, offset + page));
+        }
+        if offset == 0 {
+            self.attachments.extend(result.attachments().cloned());
+        }
+    }
+}
+
+impl Serialize for Report {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.fields.iter().map(|(name, value)| (name, value)))
+    }
+}
+
+/// To a tenth of a second.
+fn seconds(duration: Duration) -> f64 {
+    (duration.as_secs_f64() * 10.0).round() / 10.0
+}

@@ -1,0 +1,108 @@
+//! From a subagent's name, or a saved task, to the server that runs it.
+
+use std::{collections::HashMap, sync::Arc};
+
+use asyncagent_core::{
+    AsyncSubAgent, Client, ClientError, Launch, Location, Observation, RunId, RunRequest, SpecError, TaskRecord,
+    TaskRef, async_trait,
+};
+use parking_lot::Mutex;
+
+use crate::tracking::{Deployment, Task};
+
+pub struct Subagent {
+    pub spec: Arc<AsyncSubAgent>,
+    pub location: Location,
+    pub deployment: Arc<Deployment>,
+}
+
+pub struct Subagents {
+    pub all: Vec<Subagent>,
+    local: Option<Arc<Deployment>>,
+    /// Places that only saved tasks still name.
+    former: Mutex<HashMap<Location, Arc<Deployment>>>,
+}
+
+impl Subagents {
+    pub fn new(specs: Vec<AsyncSubAgent>, local: Option<Arc<dyn Client>>) -> Result<Self, SpecError> {
+        AsyncSubAgent::validate_all(&specs)?;
+        let mut this = Self { all: Vec::new(), local: local.map(Deployment::new), former: Mutex::default() };
+        for spec in specs {
+            let (location, deployment) = match (&spec.client, spec.base_url()?) {
+                (Some(client), _) => (Location::Custom, this.shared(client.clone())),
+                (None, Some(url)) => (Location::Remote { url, protocol: spec.protocol }, this.shared(connect(&spec)?)),
+                (None, None) => {
+                    let problem = "without one it runs in-process, which needs `.local(server.client())` on the builder";
+                    (Location::InProcess, this.local.clone().ok_or_else(|| spec.invalid("url", problem))?)
+                }
+            };
+            deployment.client().accepts(&spec)?;
+            this.all.push(Subagent { spec: Arc::new(spec), location, deployment });
+        }
+        Ok(this)
+    }
+
+    /// Subagents that share a client share its watcher.
+    fn shared(&self, client: Arc<dyn Client>) -> Arc<Deployment> {
+        let known = self.all.iter().find(|known| Arc::ptr_eq(known.deployment.client(), &client));
+        known.map_or_else(|| Deployment::new(client), |known| known.deployment.clone())
+    }
+
+    pub fn named(&self, name: &str) -> Option<&Subagent> {
+        self.all.iter().find(|subagent| subagent.spec.name == name)
+    }
+
+    /// The tracked form of a saved task. It is reached where it was launched, whatever its
+    /// subagent says today, and only with credentials that are configured for that place.
+    pub fn track(&self, record: &TaskRecord) -> Arc<Task> {
+        let subagent = self.named(&record.agent_name);
+        let spec = subagent.map(|subagent| &subagent.spec);
+        let is_there = |subagent: &&Subagent| subagent.location == record.location;
+        let neighbour = || self.all.iter().filter(|_| record.location != Location::Custom).find(is_there);
+        let configured = subagent.filter(is_there).or_else(neighbour).map(|subagent| &subagent.deployment);
+        match configured.or(self.local.as_ref().filter(|_| record.location == Location::InProcess)) {
+            Some(deployment) => deployment.track(record, spec),
+            None => self.former(record).track(record, spec),
+        }
+    }
+
+    fn former(&self, record: &TaskRecord) -> Arc<Deployment> {
+        let reach = || {
+            let Location::Remote { url, protocol } = &record.location else { return None };
+            let bare = AsyncSubAgent::new(&*record.agent_name, "", "").with_url(url).with_protocol(*protocol);
+            connect(&bare).ok()
+        };
+        let deployment = || Deployment::new(reach().unwrap_or_else(|| Arc::new(Gone)));
+        self.former.lock().entry(record.location.clone()).or_insert_with(deployment).clone()
+    }
+}
+
+fn connect(spec: &AsyncSubAgent) -> Result<Arc<dyn Client>, SpecError> {
+    Err(spec.invalid("url", "this build has no HTTP client: turn on the feature `http`"))
+}
+
+/// Stands in for a client that the configuration no longer has.
+struct Gone;
+
+fn gone<T>() -> Result<T, ClientError> {
+    Err(ClientError::Refused("the task's subagent is no longer configured, so it can't be reached".into()))
+}
+
+#[async_trait]
+impl Client for Gone {
+    async fn start(&self, _: Launch) -> Result<TaskRef, ClientError> {
+        gone()
+    }
+
+    async fn check(&self, _: &TaskRef) -> Result<Observation, ClientError> {
+        gone()
+    }
+
+    async fn update(&self, _: &TaskRef, _: RunRequest) -> Result<RunId, ClientError> {
+        gone()
+    }
+
+    async fn cancel(&self, _: &TaskRef) -> Result<(), ClientError> {
+        gone()
+    }
+}

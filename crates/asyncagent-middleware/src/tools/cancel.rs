@@ -1,0 +1,48 @@
+use asyncagent_core::Status;
+
+use super::{Args, Failure, Reply, named_task};
+use crate::{
+    conversation::Call,
+    report::{Report, shorten},
+    tracking::Snapshot,
+    turn::Turn,
+};
+
+/// `later` holds the calls after this one, if this one may have run before.
+pub async fn run(turn: &Turn<'_>, args: &Args<'_>, later: &[Call<'_>]) -> Result<Reply, Failure> {
+    let record = named_task(turn, args)?;
+    let task = turn.track(&record);
+    let reply = |snapshot: Snapshot, confirmed: bool, note: String| {
+        let mut report = Report::brief(&turn.shared.names, &snapshot, snapshot.record.latest());
+        report.add("stop_confirmed", confirmed);
+        report.add("note", note);
+        task.release(&snapshot.record);
+        Ok(Reply::one(report, &snapshot.record, snapshot.record.latest()))
+    };
+
+    // If a later update of the same turn was taken, this cancel is done, and must not stop that.
+    let is_update = |call: &&Call<'_>| call.call.name == turn.shared.names.update;
+    for update in later.iter().filter(is_update).filter(|call| turn.target(call).as_ref() == Some(&record.task_id)) {
+        if task.landed(update.key).await == Ok(true) {
+            return reply(task.snapshot(), true, "It was stopped, and then took your next update.".into());
+        }
+    }
+
+    let stopped = match task.read(|snapshot| snapshot.record.is_live()) {
+        true => task.cancel().await,
+        false => Ok(()),
+    };
+    let mut snapshot = task.snapshot();
+    for outcome in snapshot.news().filter(|outcome| outcome.seen.status == Status::Cancelled).collect::<Vec<_>>() {
+        snapshot.mark_reported(&outcome);
+    }
+    let note = match (&stopped, snapshot.record.status()) {
+        (Ok(()), Status::Cancelled) => "Stopped.".into(),
+        (Ok(()), _) => "It had already ended, so there was nothing to stop.".into(),
+        (Err(why), _) => format!(
+            "The stop is unconfirmed: {}. The task may still be running. It stays tracked, and you will be told how it ends.",
+            shorten(&why.to_string(), 300)
+        ),
+    };
+    reply(snapshot, stopped.is_ok(), note)
+}

@@ -1,0 +1,241 @@
+//! How observations change one task's record. Nothing here does I/O.
+
+use std::{sync::Arc, time::Duration};
+
+use asyncagent_core::{
+    ClientError, Observation, RunId, RunRecord, Status, TaskRecord, TaskRef, Timestamp, Uuid, clock,
+};
+
+/// One look at one run, as planned before the request is sent.
+pub struct Probe {
+    pub task: TaskRef,
+    key: Uuid,
+    order: u64,
+    /// Whether a later run had been sent by then.
+    followed: bool,
+}
+
+/// A task's record, with what the server last said of its runs.
+#[derive(Clone)]
+pub struct Snapshot {
+    pub record: TaskRecord,
+    /// Since when its server hasn't answered, and why.
+    pub stale: Option<(Timestamp, Arc<str>)>,
+    seen: Vec<(Uuid, Arc<Observation>)>,
+}
+
+/// How a run ended, or what it asks.
+pub struct Outcome {
+    pub key: Uuid,
+    pub seen: Arc<Observation>,
+}
+
+impl Snapshot {
+    pub fn seen(&self, key: Uuid) -> Option<&Arc<Observation>> {
+        self.seen.iter().rfind(|(known, _)| *known == key).map(|(_, seen)| seen)
+    }
+
+    /// The run's outcome, if it has one and it has been fetched.
+    pub fn outcome(&self, run: &RunRecord) -> Option<Outcome> {
+        let seen = self.seen(run.key).filter(|seen| seen.status == run.status && !seen.status.is_working())?;
+        Some(Outcome { key: run.key, seen: seen.clone() })
+    }
+
+    /// The outcomes that the model hasn't been told of.
+    pub fn news(&self) -> impl Iterator<Item = Outcome> {
+        self.record.runs().iter().filter(|run| run.is_open()).filter_map(|run| {
+            let outcome = self.outcome(run)?;
+            // A question with a follow-up behind it is about to be dropped, and is told as that.
+            let asks_anew = || run.key == self.record.latest().key && !run.reported_questions.contains(question_id(&outcome));
+            (run.status.is_terminal() || asks_anew()).then_some(outcome)
+        })
+    }
+
+    /// Notes that the model is being told of this outcome.
+    pub fn mark_reported(&mut self, outcome: &Outcome) {
+        self.record.edit(outcome.key, |run| match run.status {
+            Status::Waiting => drop(run.reported_questions.insert(question_id(outcome).into())),
+            _ => run.reported = true,
+        });
+    }
+
+    /// Whether an outcome may still come without a person's help.
+    pub fn is_working(&self) -> bool {
+        let unfetched = |run: &RunRecord| run.is_open() && self.outcome(run).is_none();
+        self.record.runs().iter().any(|run| run.status.is_working() || unfetched(run))
+    }
+
+    pub fn stale_for(&self) -> Duration {
+        self.stale.as_ref().map_or(Duration::ZERO, |(since, _)| clock::between(*since, clock::now()))
+    }
+}
+
+fn question_id(outcome: &Outcome) -> &str {
+    outcome.seen.question.as_ref().map_or("", |question| &question.id)
+}
+
+/// A snapshot, and what only this process knows about the task.
+pub struct Knowledge {
+    pub snapshot: Snapshot,
+    /// Whether a follow-up is on its way, which must not be taken for somebody else's run.
+    pub sending: bool,
+    /// Queued follow-ups that certainly haven't been sent.
+    pub untried: Vec<Uuid>,
+    /// The run that is being stopped for passing its deadline, and the text that says so.
+    pub overdue: Option<(Uuid, String)>,
+    planned: u64,
+    applied: u64,
+}
+
+impl Knowledge {
+    pub fn new(record: TaskRecord) -> Self {
+        let snapshot = Snapshot { record, stale: None, seen: Vec::new() };
+        Self { snapshot, sending: false, untried: Vec::new(), overdue: None, planned: 0, applied: 0 }
+    }
+
+    pub fn record(&self) -> &TaskRecord {
+        &self.snapshot.record
+    }
+
+    pub fn never_seen(&self) -> bool {
+        self.applied == 0
+    }
+
+    /// Takes in the host's record. It alone says what the model has been told.
+    pub fn absorb(&mut self, saved: &TaskRecord) {
+        self.snapshot.record.clear_reports();
+        self.snapshot.record.merge(saved);
+    }
+
+    /// The runs worth a request: the open ones whose end isn't in hand, and `also`.
+    pub fn probes(&mut self, also: Option<Uuid>) -> Vec<Probe> {
+        self.planned += 1;
+        let snapshot = &self.snapshot;
+        let last_sent = snapshot.record.runs().iter().rposition(|run| run.run_id.is_some());
+        let runs = snapshot.record.runs().iter().enumerate().filter(|(_, run)| {
+            let in_hand = run.status.is_terminal() && snapshot.outcome(run).is_some();
+            !in_hand && (run.is_open() || also == Some(run.key))
+        });
+        let probe = |(place, run): (usize, &RunRecord)| {
+            let task = snapshot.record.reference(run.run_id.as_ref()?);
+            Some(Probe { task, key: run.key, order: self.planned, followed: Some(place) != last_sent })
+        };
+        runs.filter_map(probe).collect()
+    }
+
+    /// Takes in an answer. Returns whether it revealed a run that needs a look of its own.
+    pub fn observe(&mut self, probe: &Probe, answer: Result<Observation, ClientError>) -> bool {
+        // Answers can overtake each other, and the later question has the fresher one.
+        if probe.order < self.applied {
+            return false;
+        }
+        self.applied = probe.order;
+        let seen = match answer {
+            Ok(seen) => seen,
+            Err(error @ ClientError::NotFound(_)) => Observation::failure(format!("The task is lost: {error}.")),
+            Err(error) => {
+                let since = self.snapshot.stale.take().map_or_else(clock::now, |(since, _)| since);
+                self.snapshot.stale = Some((since, error.to_string().into()));
+                return false;
+            }
+        };
+        self.snapshot.stale = None;
+        let adopted = seen.next_run.as_ref().is_some_and(|next| self.adopt(probe.key, next));
+        if probe.followed && seen.next_run.is_none() {
+            // This client answers for a task's latest run only.
+            self.close_unseen(probe.key);
+        } else {
+            self.set(probe.key, seen);
+        }
+        adopted
+    }
+
+    /// Follows a run that somebody else started on the task, such as a person's answer.
+    fn adopt(&mut self, after: Uuid, next: &RunId) -> bool {
+        let record = &mut self.snapshot.record;
+        let known = record.runs().iter().any(|run| run.run_id.as_ref() == Some(next));
+        if self.sending || known || record.latest().key != after {
+            return false;
+        }
+        // Our engine names a run after its key, so a replayed update then finds this record.
+        let key = next.as_str().parse().unwrap_or_else(|_| Uuid::new_v5(&Uuid::nil(), next.as_str().as_bytes()));
+        self.push_run(key, |run| (run.run_id, run.status) = (Some(next.clone()), Status::Running));
+        true
+    }
+
+    pub fn push_run(&mut self, key: Uuid, fill: impl FnOnce(&mut RunRecord)) {
+        let mut run = RunRecord::new(self.record().latest().number.saturating_add(1), key, clock::now());
+        fill(&mut run);
+        self.snapshot.record.merge_run(&run);
+    }
+
+    pub fn edit(&mut self, key: Uuid, change: impl FnOnce(&mut RunRecord)) {
+        self.snapshot.record.edit(key, change);
+    }
+
+    /// Ends a run that was followed up, when its server can say no more about it.
+    pub fn close_unseen(&mut self, key: Uuid) {
+        let Some(run) = self.record().run(key).filter(|run| self.snapshot.outcome(run).is_none() || !run.status.is_terminal())
+        else {
+            return;
+        };
+        let seen = match &run.status {
+            Status::Waiting => self.snapshot.seen(key).map_or(Observation::new(Status::Waiting), |seen| (**seen).clone()),
+            status if status.is_terminal() => unavailable(status, "a later run has replaced it on the server"),
+            _ => Observation::new(Status::Cancelled),
+        };
+        self.set(key, seen);
+    }
+
+    /// Records what was seen of a run, in the terms of this task's history.
+    pub fn set(&mut self, key: Uuid, mut seen: Observation) {
+        let Some(run) = self.record().run(key) else { return };
+        let later = self.record().runs().iter().filter(|later| later.number > run.number);
+        let followed = later.clone().any(|later| later.run_id.is_some());
+        let asked = seen.status == Status::Waiting || (run.status == Status::Waiting && seen.next_run.is_some());
+        let mut superseded = false;
+
+        if run.status.is_terminal() && run.status != seen.status {
+            seen = match (&run.status, seen.status == Status::Waiting) {
+                (Status::Cancelled | Status::Timeout, _) | (_, true) => with_status(seen, &run.status),
+                _ => unavailable(&run.status, seen.error.as_deref().unwrap_or("the server no longer has it")),
+            };
+        } else if seen.answered || (asked && (followed || run.cancel_requested)) {
+            superseded = seen.answered;
+            seen.question = seen.question.or_else(|| self.snapshot.seen(key)?.question.clone());
+            seen.status = Status::Cancelled;
+        } else if seen.status == Status::Cancelled {
+            match self.overdue.as_ref().filter(|(overdue, _)| *overdue == key) {
+                Some((_, text)) => (seen.status, seen.error) = (Status::Timeout, Some(text.clone())),
+                None => superseded = later.count() > 0,
+            }
+        }
+
+        let status = seen.status.clone();
+        self.edit(key, |run| {
+            run.observe(status, clock::now());
+            run.superseded |= superseded;
+        });
+        self.snapshot.seen.retain(|(known, _)| *known != key);
+        self.snapshot.seen.push((key, Arc::new(seen)));
+    }
+
+    /// Cancelled follow-ups that were never sent end once the runs before them have.
+    pub fn cancel_unsent(&mut self) {
+        while let Some(run) = self.record().runs().iter().find(|run| !run.status.is_terminal())
+            && run.unsent.is_some()
+            && run.cancel_requested
+        {
+            self.set(run.key, Observation::new(Status::Cancelled));
+        }
+    }
+}
+
+fn with_status(mut seen: Observation, status: &Status) -> Observation {
+    seen.status = status.clone();
+    seen
+}
+
+fn unavailable(status: &Status, why: &str) -> Observation {
+    with_status(Observation::failure(format!("Its output is no longer available: {why}")), status)
+}

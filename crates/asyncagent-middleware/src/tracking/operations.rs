@@ -1,0 +1,361 @@
+//! Changes to a task on its server, and what the supervisor does in place of a server that has
+//! no queue or no deadlines.
+
+use std::{sync::Arc, time::Duration};
+
+use asyncagent_core::{
+    ClientError, Location, Message, Observation, RunId, RunRecord, RunRequest, Status, TaskRef, Timestamp, UpdateStrategy, Uuid,
+    clock,
+};
+use serde_json::Value;
+use tokio::time::{sleep, timeout};
+
+use super::{LOOK_LIMIT, Task, detached, looking, refresh, sending};
+
+/// How long a cancel waits to see the task stop.
+const STOP_LIMIT: Duration = Duration::from_secs(5);
+/// How long a launch of unknown outcome may take to show up on its server.
+const ARRIVAL_LIMIT: Duration = Duration::from_secs(60);
+
+/// What became of a follow-up.
+pub enum Sent {
+    /// The server has it.
+    Delivered,
+    /// It is in the task's record, to be sent in its turn. The error is what held it up.
+    Held(Option<ClientError>),
+}
+
+impl Task {
+    /// A request for one of this task's runs, with its subagent's settings.
+    pub fn request(&self, key: Uuid, messages: Vec<Message>) -> RunRequest {
+        let mut request = RunRequest::with_key(key, self.read(|snapshot| snapshot.record.graph_id.clone()), messages);
+        if let Some(spec) = &self.spec {
+            (request.strategy, request.timeout) = (spec.update_strategy, spec.timeout);
+            request.webhook.clone_from(&spec.webhook);
+        }
+        request
+    }
+
+    async fn refresh(self: &Arc<Self>) {
+        refresh(std::slice::from_ref(self), None, LOOK_LIMIT).await;
+    }
+
+    fn find_run(&self, wanted: impl Fn(&RunRecord) -> bool) -> Option<RunRecord> {
+        self.read(|snapshot| snapshot.record.runs().iter().find(|run| wanted(run)).cloned())
+    }
+
+    /// The last run that the server confirmed.
+    fn last_sent(&self) -> Result<(Uuid, TaskRef), ClientError> {
+        self.read(|snapshot| {
+            let mut runs = snapshot.record.runs().iter().rev();
+            runs.find_map(|run| Some((run.key, snapshot.record.reference(run.run_id.as_ref()?))))
+        })
+        .ok_or_else(|| ClientError::Unreachable("it has not confirmed the task's launch yet".into()))
+    }
+
+    /// The run that the server made for this key, if it made one.
+    pub async fn find(&self, key: Uuid) -> Result<Option<RunId>, ClientError> {
+        let thread_id = self.read(|snapshot| snapshot.record.thread_id.clone());
+        looking(LOOK_LIMIT, self.link.client.find(&thread_id, key)).await
+    }
+
+    /// Whether an earlier try of this follow-up was taken. If so, it is in the record afterwards.
+    pub async fn landed(self: &Arc<Self>, key: Uuid) -> Result<bool, ClientError> {
+        let _changing = self.changing.lock().await;
+        if self.find_run(|run| run.key == key).is_some() {
+            return Ok(true);
+        }
+        let found = self.find(key).await?;
+        Ok(found.map(|run_id| self.confirm(key, run_id, Status::Running)).is_some())
+    }
+
+    fn confirm(self: &Arc<Self>, key: Uuid, run_id: RunId, status: Status) {
+        self.learn(|knowledge| {
+            let adopted = |run: &RunRecord| run.key != key && run.run_id.as_ref() == Some(&run_id);
+            if knowledge.record().run(key).is_some() {
+                return knowledge.edit(key, |run| {
+                    (run.run_id, run.requested_at) = (Some(run_id), clock::now());
+                    run.observe(status, clock::now());
+                });
+            }
+            if knowledge.sending || !knowledge.record().runs().iter().any(adopted) {
+                knowledge.push_run(key, |run| (run.run_id, run.status) = (Some(run_id), status));
+            }
+        });
+        self.watch();
+    }
+
+    /// Gives the task a follow-up, now or in its turn.
+    pub async fn update(self: &Arc<Self>, request: RunRequest) -> Result<Sent, ClientError> {
+        let task = self.clone();
+        detached(async move {
+            let _changing = task.changing.lock().await;
+            let in_process = task.read(|snapshot| snapshot.record.location == Location::InProcess);
+            let held = match task.send(request.clone()).await {
+                Ok(true) => return Ok(Sent::Delivered),
+                Ok(false) => None,
+                // Without a thread to look in, trying again could run it twice.
+                Err(error @ ClientError::OutcomeUnknown { thread_id: None, .. }) => return Err(error),
+                Err(error) if error.is_transient() && !in_process => Some(error),
+                Err(error) => return Err(error),
+            };
+            Ok(task.hold(&request, held))
+        })
+        .await
+    }
+
+    /// Puts a follow-up in the record, for the watcher to send.
+    pub fn hold(self: &Arc<Self>, request: &RunRequest, why: Option<ClientError>) -> Sent {
+        self.learn(|knowledge| {
+            knowledge.push_run(request.key, |run| run.unsent = Some((request.strategy, request.text().into())));
+            if !matches!(why, Some(ClientError::OutcomeUnknown { .. })) {
+                knowledge.untried.push(request.key);
+            }
+        });
+        self.watch();
+        Sent::Held(why)
+    }
+
+    /// Sends a follow-up. Returns false if it isn't its turn yet.
+    async fn send(self: &Arc<Self>, request: RunRequest) -> Result<bool, ClientError> {
+        let features = self.link.features().await?;
+        let key = request.key;
+        // The run before may have ended, and its outcome may be unreadable afterwards.
+        self.refresh().await;
+        let earlier_held = self.find_run(is_held).is_some_and(|held| held.key != key);
+        let busy = self.find_run(|run| run.run_id.is_some() && run.status.is_working()).is_some();
+        let queues = busy && request.strategy == UpdateStrategy::Enqueue;
+        if earlier_held || (queues && !features.queue) {
+            return Ok(false);
+        }
+        let (_, before) = self.last_sent()?;
+        let status = if queues { Status::Pending } else { Status::Running };
+        self.follow(key, status, self.link.client.update(&before, request)).await.map(|()| true)
+    }
+
+    /// Records the run that `call` makes, and what that did to the run before it.
+    async fn follow(
+        self: &Arc<Self>,
+        key: Uuid,
+        status: Status,
+        call: impl Future<Output = Result<RunId, ClientError>>,
+    ) -> Result<(), ClientError> {
+        let (before_key, before) = self.last_sent()?;
+        self.learn(|knowledge| knowledge.sending = true);
+        let sent = sending(call).await;
+        if let Ok(run_id) = &sent {
+            self.confirm(key, run_id.clone(), status);
+        }
+        self.learn(|knowledge| {
+            knowledge.sending = false;
+            let asked = knowledge.record().run(before_key).is_some_and(|run| run.status == Status::Waiting);
+            if sent.as_ref().is_ok_and(|run_id| asked || *run_id == before.run_id) {
+                knowledge.close_unseen(before_key);
+            }
+            let replaced = knowledge.snapshot.seen(before_key).is_some_and(|seen| {
+                seen.status == Status::Cancelled && seen.question.is_none()
+            });
+            knowledge.edit(before_key, |run| run.superseded |= replaced && sent.is_ok());
+        });
+        self.watch();
+        sent.map(drop)
+    }
+
+    /// Passes on a person's answer to the open question.
+    pub async fn answer(self: &Arc<Self>, answer: Value, request: RunRequest) -> Result<(), ClientError> {
+        let task = self.clone();
+        detached(async move {
+            let _changing = task.changing.lock().await;
+            let (asker_key, asker) = task.last_sent()?;
+            task.follow(request.key, Status::Running, task.link.client.answer(&asker, answer, request)).await?;
+            task.learn(|knowledge| knowledge.edit(asker_key, |run| run.superseded = true));
+            Ok(())
+        })
+        .await
+    }
+
+    /// Stops every run. An error says why the stop is unconfirmed.
+    pub async fn cancel(self: &Arc<Self>) -> Result<(), ClientError> {
+        self.learn(|knowledge| {
+            let live = knowledge.record().runs().iter().filter(|run| !run.status.is_terminal());
+            for key in live.map(|run| run.key).collect::<Vec<_>>() {
+                knowledge.edit(key, |run| run.cancel_requested = true);
+            }
+        });
+        let task = self.clone();
+        let stop = detached(async move {
+            let _changing = task.changing.lock().await;
+            let stopped = task.stop().await;
+            task.watch();
+            stopped
+        });
+        // A change that is under way goes first, and may be slow.
+        looking(STOP_LIMIT + Duration::from_secs(1), stop).await
+    }
+
+    async fn stop(self: &Arc<Self>) -> Result<(), ClientError> {
+        self.confirm_launch().await?;
+        let mut asked = Ok(());
+        let stopped = timeout(STOP_LIMIT, async {
+            if let Ok((_, run)) = self.last_sent() {
+                asked = self.link.client.cancel(&run).await;
+            }
+            for pause in (0..).map(|round: u32| Duration::from_millis(20 << round.min(4))) {
+                self.refresh().await;
+                let live = self.learn(|knowledge| {
+                    // A follow-up of unknown fate ends here only if the server took the cancel.
+                    if asked.is_ok() {
+                        knowledge.cancel_unsent();
+                    }
+                    knowledge.record().is_live()
+                });
+                if !live || asked.is_err() {
+                    return !live;
+                }
+                sleep(pause).await;
+            }
+            false
+        });
+        match stopped.await {
+            Ok(true) => Ok(()),
+            _ => asked.and(Err(ClientError::StillRunning)),
+        }
+    }
+
+    fn deadline(&self) -> Option<(Uuid, Timestamp, Duration)> {
+        let limit = self.spec.as_ref()?.timeout?;
+        let run = self.find_run(|run| run.run_id.is_some() && run.status.is_working())?;
+        Some((run.key, run.requested_at.checked_add(limit).ok()?, limit))
+    }
+
+    /// Whether the supervisor has something to do for the task, now or later.
+    pub(super) fn has_duties(&self) -> bool {
+        self.has_chores() || self.deadline().is_some()
+    }
+
+    fn has_chores(&self) -> bool {
+        self.find_run(|run| !run.status.is_terminal() && (run.run_id.is_none() || run.cancel_requested)).is_some()
+    }
+
+    /// Starts whatever is due, in the background. Returns whether to come back soon.
+    pub(super) fn tend(self: &Arc<Self>) -> bool {
+        let own_deadline = self.deadline().filter(|_| !self.link.keeps_deadlines());
+        let overdue = own_deadline.is_some_and(|(_, at, _)| at <= clock::now());
+        if let Some((key, at, _)) = own_deadline
+            && self.timed.lock().replace(key) != Some(key)
+        {
+            let (link, id) = (Arc::downgrade(&self.link), self.id.clone());
+            tokio::spawn(async move {
+                sleep(clock::until(at) + Duration::from_millis(1)).await;
+                link.upgrade().inspect(|link| link.look_at(id));
+            });
+        }
+        let due = overdue || self.has_chores();
+        if due {
+            let task = self.clone();
+            tokio::spawn(async move {
+                let Ok(_changing) = task.changing.try_lock() else { return };
+                if let Err(error) = task.do_chores().await {
+                    tracing::debug!(task_id = %task.id, %error, "will try again");
+                }
+            });
+        }
+        due
+    }
+
+    async fn do_chores(self: &Arc<Self>) -> Result<(), ClientError> {
+        self.confirm_launch().await?;
+        if self.find_run(|run| run.cancel_requested && !run.status.is_terminal()).is_some() {
+            return self.stop().await;
+        }
+        if let Some((key, _, limit)) = self.deadline().filter(|(_, at, _)| *at <= clock::now())
+            && !self.link.features().await?.deadlines
+        {
+            self.time_out(key, limit).await?;
+        }
+        match self.find_run(is_held) {
+            Some(held) => self.send_held(held).await,
+            None => Ok(()),
+        }
+    }
+
+    /// Settles a launch whose reply was lost.
+    async fn confirm_launch(self: &Arc<Self>) -> Result<(), ClientError> {
+        let unconfirmed = |run: &RunRecord| run.number == 0 && run.run_id.is_none() && !run.status.is_terminal();
+        let Some(launch) = self.find_run(unconfirmed) else { return Ok(()) };
+        let overdue = clock::between(launch.requested_at, clock::now()) > ARRIVAL_LIMIT;
+        let failure = match self.find(launch.key).await {
+            Ok(Some(run_id)) => return Ok(self.confirm(launch.key, run_id, Status::Running)),
+            Ok(None) if overdue => "The launch never reached the server. Start the task again.",
+            Err(ClientError::Unsupported(_)) => "It is unknown whether the launch reached the server.",
+            Ok(None) => return Err(ClientError::Unreachable("it has not confirmed the task's launch yet".into())),
+            Err(error) => return Err(error),
+        };
+        self.learn(|knowledge| knowledge.set(launch.key, Observation::failure(failure)));
+        Ok(())
+    }
+
+    async fn time_out(self: &Arc<Self>, key: Uuid, limit: Duration) -> Result<(), ClientError> {
+        let text = format!("stopped at its timeout of {limit:?}");
+        self.learn(|knowledge| knowledge.overdue = Some((key, text.clone())));
+        let (_, run) = self.last_sent()?;
+        // While the server can't be reached the run isn't stopped, so this is tried again.
+        looking(LOOK_LIMIT, self.link.client.cancel(&run)).await?;
+        let ended = timeout(STOP_LIMIT, async {
+            loop {
+                self.refresh().await;
+                if self.find_run(|run| run.key == key && run.status.is_working()).is_none() {
+                    return;
+                }
+                sleep(Duration::from_millis(200)).await;
+            }
+        });
+        if ended.await.is_err() {
+            let mut seen = Observation::new(Status::Timeout);
+            seen.error = Some(format!("it passed its timeout of {limit:?}, and its server did not confirm the stop"));
+            self.learn(|knowledge| knowledge.set(key, seen));
+        }
+        Ok(())
+    }
+
+    async fn send_held(self: &Arc<Self>, held: RunRecord) -> Result<(), ClientError> {
+        let (Some((strategy, text)), key) = (held.unsent, held.key) else { return Ok(()) };
+        let features = self.link.features().await?;
+        let busy = self.find_run(|run| run.run_id.is_some() && run.status.is_working()).is_some();
+        if busy && strategy == UpdateStrategy::Enqueue && !features.queue {
+            return Ok(self.learn(|knowledge| {
+                // It is only ever sent after the run before it has ended.
+                let certain = knowledge.snapshot.stale.is_none() && !features.reuses_runs;
+                if certain && !knowledge.untried.contains(&key) {
+                    knowledge.untried.push(key);
+                }
+            }));
+        }
+        let attempt = async {
+            if !self.knowledge.lock().untried.contains(&key)
+                && let Some(run_id) = self.find(key).await?
+            {
+                return Ok(self.confirm(key, run_id, Status::Running));
+            }
+            let mut request = self.request(key, vec![Message::human(&*text)]);
+            request.strategy = strategy;
+            self.send(request).await.map(drop)
+        };
+        let failure = match attempt.await {
+            Ok(()) => return Ok(()),
+            Err(error @ ClientError::OutcomeUnknown { .. }) => {
+                self.learn(|knowledge| knowledge.untried.retain(|untried| *untried != key));
+                return Err(error);
+            }
+            Err(error) if error.is_transient() => return Err(error),
+            Err(ClientError::Unsupported(_)) => "It is unknown whether this follow-up was sent".to_owned(),
+            Err(error) => format!("This follow-up could not be sent ({error})"),
+        };
+        self.learn(|knowledge| knowledge.set(key, Observation::failure(format!("{failure}: {text}"))));
+        Ok(())
+    }
+}
+
+fn is_held(run: &RunRecord) -> bool {
+    run.unsent.is_some() && !run.status.is_terminal()
+}

@@ -1,0 +1,125 @@
+use std::{
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use asyncagent_core::{AsyncSubAgent, ClientError, TaskId, TaskRecord, Uuid};
+use futures::future::join_all;
+use parking_lot::Mutex;
+use tokio::{sync::Notify, time::Instant};
+
+use super::{Snapshot, deployment::Link, knowledge::Knowledge, looking};
+
+/// One tracked task.
+pub struct Task {
+    pub id: TaskId,
+    /// `None` if its subagent is no longer configured.
+    pub spec: Option<Arc<AsyncSubAgent>>,
+    pub(super) link: Arc<Link>,
+    /// Held by whatever changes the task on its server, so that changes land in order.
+    pub(super) changing: tokio::sync::Mutex<()>,
+    pub(super) knowledge: Mutex<Knowledge>,
+    pub(super) used_at: Mutex<Instant>,
+    /// The run whose deadline has a timer.
+    pub(super) timed: Mutex<Option<Uuid>>,
+    waiters: Mutex<Vec<Weak<Notify>>>,
+}
+
+impl Task {
+    pub(super) fn new(record: &TaskRecord, spec: Option<&Arc<AsyncSubAgent>>, link: Arc<Link>) -> Self {
+        Self {
+            id: record.task_id.clone(),
+            spec: spec.cloned(),
+            link,
+            changing: Default::default(),
+            knowledge: Mutex::new(Knowledge::new(record.clone())),
+            used_at: Mutex::new(Instant::now()),
+            timed: Mutex::default(),
+            waiters: Mutex::default(),
+        }
+    }
+
+    pub fn snapshot(&self) -> Snapshot {
+        self.read(Snapshot::clone)
+    }
+
+    pub fn read<T>(&self, read: impl FnOnce(&Snapshot) -> T) -> T {
+        read(&self.knowledge.lock().snapshot)
+    }
+
+    pub fn never_seen(&self) -> bool {
+        self.knowledge.lock().never_seen()
+    }
+
+    pub fn wakes(&self) -> bool {
+        self.spec.as_ref().is_none_or(|spec| spec.notify_parent)
+    }
+
+    pub(super) fn learn<T>(&self, change: impl FnOnce(&mut Knowledge) -> T) -> T {
+        let result = change(&mut self.knowledge.lock());
+        self.waiters.lock().retain(|waiter| waiter.upgrade().inspect(|waiter| waiter.notify_one()).is_some());
+        result
+    }
+
+    /// Stops tracking the task if `record` leaves nothing to follow. Should the host never save
+    /// that record, the task is simply tracked again.
+    pub fn release(&self, record: &TaskRecord) {
+        if !record.is_open() {
+            self.link.forget(&self.id);
+        }
+    }
+}
+
+/// Waits for news of any of a set of tasks.
+pub struct Waiter(Arc<Notify>);
+
+impl Waiter {
+    pub fn on(tasks: &[Arc<Task>]) -> Self {
+        let signal = Arc::new(Notify::new());
+        for task in tasks {
+            let mut waiters = task.waiters.lock();
+            waiters.retain(|waiter| waiter.strong_count() > 0);
+            waiters.push(Arc::downgrade(&signal));
+        }
+        Self(signal)
+    }
+
+    pub async fn changed(&self) {
+        self.0.notified().await;
+    }
+}
+
+/// Asks the servers about these tasks' open runs, and the run `also`, in one batch a server.
+pub async fn refresh(tasks: &[Arc<Task>], also: Option<Uuid>, limit: Duration) {
+    let mut servers: Vec<Vec<&Arc<Task>>> = Vec::new();
+    for task in tasks {
+        match servers.iter_mut().find(|batch| Arc::ptr_eq(&batch[0].link, &task.link)) {
+            Some(batch) => batch.push(task),
+            None => servers.push(vec![task]),
+        }
+    }
+    join_all(servers.into_iter().map(|batch| refresh_on_one_server(batch, also, limit))).await;
+}
+
+async fn refresh_on_one_server(mut tasks: Vec<&Arc<Task>>, also: Option<Uuid>, limit: Duration) {
+    let deadline = Instant::now() + limit;
+    while let Some(link) = tasks.first().map(|task| task.link.clone()) {
+        let plan = |task| {
+            let task: &Arc<Task> = task;
+            task.knowledge.lock().probes(also).into_iter().map(move |probe| (task, probe))
+        };
+        let probes: Vec<_> = tasks.drain(..).flat_map(plan).collect();
+        if probes.is_empty() {
+            return;
+        }
+        let runs: Vec<_> = probes.iter().map(|(_, probe)| probe.task.clone()).collect();
+        let limit = deadline.saturating_duration_since(Instant::now());
+        let answers = looking(limit, async { Ok(link.client.check_many(&runs).await) }).await;
+        let answers = answers.unwrap_or_else(|error: ClientError| vec![Err(error); runs.len()]);
+        for ((task, probe), answer) in probes.into_iter().zip(answers) {
+            if task.learn(|knowledge| knowledge.observe(&probe, answer)) {
+                tasks.push(task);
+            }
+        }
+    }
+}
