@@ -83,10 +83,18 @@ impl Agent {
 
     pub(crate) fn check_limits(&self, session: &Session<'_>) -> Result<(), GraphError> {
         if let Some(budget) = self.token_budget.filter(|budget| session.tokens >= *budget) {
-            return Err(format!("the limit `token_budget` of {budget} is spent: {} tokens were used", session.tokens).into());
+            return Err(format!(
+                "the limit `token_budget` of {budget} is spent: {} tokens were used",
+                session.tokens
+            )
+            .into());
         }
         if session.model_calls >= self.max_steps {
-            return Err(format!("the limit `max_steps` of {} model calls is reached", self.max_steps).into());
+            return Err(format!(
+                "the limit `max_steps` of {} model calls is reached",
+                self.max_steps
+            )
+            .into());
         }
         Ok(())
     }
@@ -104,7 +112,11 @@ impl Agent {
         reply.id.get_or_insert_with(|| Uuid::now_v7().to_string());
         // Some providers leave ids out, or give all of a message's calls the same one.
         let mut ids = HashSet::new();
-        for call in reply.tool_calls.iter_mut().filter(|call| call.id.is_empty() || !ids.insert(call.id.clone())) {
+        for call in reply
+            .tool_calls
+            .iter_mut()
+            .filter(|call| call.id.is_empty() || !ids.insert(call.id.clone()))
+        {
             call.id = format!("call_{}", Uuid::new_v4().simple());
         }
         Ok(session.count(reply))
@@ -117,7 +129,9 @@ impl Graph for Agent {
         let mut session = Session::open(self, run)?;
         let mut cut_off = session.run.attempt() > 1;
         loop {
-            if calls::run(&mut session, std::mem::take(&mut cut_off)).await? == calls::Next::YieldToUser {
+            if calls::run(&mut session, std::mem::take(&mut cut_off)).await?
+                == calls::Next::YieldToUser
+            {
                 return Ok(session.closing_step(Vec::new()));
             }
             session.compact().await?;

@@ -31,13 +31,24 @@ pub enum Next {
 
 /// `cut_off` says that a crash may have caught these calls under way.
 pub async fn run(session: &mut Session<'_>, cut_off: bool) -> Result<Next, GraphError> {
-    let (view, yielded) = (&*session, AtomicBool::new(false));
-    let calls = view.conversation.pending_calls();
-    if calls.is_empty() {
-        return Ok(Next::CallModel);
+    let (calls, yielded) = (session.conversation.pending_calls(), AtomicBool::new(false));
+    if !calls.is_empty() {
+        let done = run_all(session, &calls, cut_off, &yielded).await?;
+        session.conversation.apply(done);
     }
+    Ok(if yielded.into_inner() { Next::YieldToUser } else { Next::CallModel })
+}
+
+async fn run_all(
+    view: &Session<'_>,
+    calls: &[&ToolCall],
+    cut_off: bool,
+    yielded: &AtomicBool,
+) -> Result<Command, GraphError> {
     let subagents = view.agent.subagents.as_ref();
-    let own = calls.iter().filter(|call| !subagents.is_some_and(|subagents| subagents.handles(&call.name)));
+    let own = calls
+        .iter()
+        .filter(|call| !subagents.is_some_and(|subagents| subagents.handles(&call.name)));
     let own: FuturesUnordered<_> = own.map(|call| one(view, call, cut_off).boxed()).collect();
     let user_wrote = async {
         // A task's queued follow-up is not a person waiting.
@@ -53,12 +64,14 @@ pub async fn run(session: &mut Session<'_>, cut_off: bool) -> Result<Next, Graph
     };
 
     let save_all = async {
-        let (mut results, mut done, mut question) = (stream::select(own, theirs), Command::default(), None);
+        let (mut results, mut done, mut question) =
+            (stream::select(own, theirs), Command::default(), None);
         while let Some(result) = results.next().await {
             match result {
                 Ok(command) => {
                     let mut step = view.step(&command);
-                    step.activity = (done.messages.len() + 1 == calls.len()).then(|| THINKING.into());
+                    step.activity =
+                        (done.messages.len() + 1 == calls.len()).then(|| THINKING.into());
                     view.run.save(step).await?;
                     done.append(command);
                 }
@@ -68,10 +81,9 @@ pub async fn run(session: &mut Session<'_>, cut_off: bool) -> Result<Next, Graph
         }
         question.map_or(Ok(done), Err)
     };
-    let waits = subagents.is_some_and(|subagents| calls.iter().any(|call| call.name == subagents.names().wait));
-    let done = if waits { view.run.idle(save_all).await } else { save_all.await };
-    session.conversation.apply(done?);
-    Ok(if yielded.into_inner() { Next::YieldToUser } else { Next::CallModel })
+    let waits = subagents
+        .is_some_and(|subagents| calls.iter().any(|call| call.name == subagents.names().wait));
+    if waits { view.run.idle(save_all).await } else { save_all.await }
 }
 
 /// Fails only to ask a person.
@@ -84,27 +96,46 @@ async fn one(session: &Session<'_>, call: &ToolCall, cut_off: bool) -> Result<Co
     }
 }
 
-async fn output(session: &Session<'_>, call: &ToolCall, cut_off: bool) -> Result<Option<Content>, GraphError> {
+async fn output(
+    session: &Session<'_>,
+    call: &ToolCall,
+    cut_off: bool,
+) -> Result<Option<Content>, GraphError> {
     let (agent, run) = (session.agent, &session.run);
     // One answer is for one call, even if a later one looks the same.
     let caller = session.conversation.messages.iter().rfind(|message| message.role == Role::Ai);
-    let which = format!("{}/{}", caller.and_then(|message| message.id.as_deref()).unwrap_or_default(), call.id);
+    let which = format!(
+        "{}/{}",
+        caller.and_then(|message| message.id.as_deref()).unwrap_or_default(),
+        call.id
+    );
 
     if agent.asks && call.name == ASK {
-        let question = call.args["question"].as_str().ok_or("`question` is required, as a string.")?;
+        let question =
+            call.args["question"].as_str().ok_or("`question` is required, as a string.")?;
         return Ok(Some(plain(&run.ask(json!({"question": question, "call": which}))?).into()));
     }
     let Some(tool) = agent.tools.get(&call.name) else {
-        return Err(format!("There is no tool `{}`. Use only the tools that you were given.", call.name).into());
+        return Err(format!(
+            "There is no tool `{}`. Use only the tools that you were given.",
+            call.name
+        )
+        .into());
     };
     if !call.args.is_object() {
         return Err("The arguments must be a JSON object.".into());
     }
     if tool.needs_approval() {
         let question = format!("Allow `{}` with {}? (yes or no)", call.name, call.args);
-        let answer = run.ask(json!({"question": question, "tool": call.name, "args": call.args, "call": which}))?;
+        let answer = run.ask(
+            json!({"question": question, "tool": call.name, "args": call.args, "call": which}),
+        )?;
         if !approves(&answer) {
-            return Err(format!("A person refused this call, so it was not made. They said: {}", plain(&answer)).into());
+            return Err(format!(
+                "A person refused this call, so it was not made. They said: {}",
+                plain(&answer)
+            )
+            .into());
         }
     }
     if cut_off && !tool.is_safe_to_replay() {

@@ -28,7 +28,10 @@ struct Summary {
 
 impl Summary {
     fn message(&self) -> Message {
-        Message::human(format!("A summary of the conversation so far. This is not from the user.\n\n{}", self.text))
+        Message::human(format!(
+            "A summary of the conversation so far. This is not from the user.\n\n{}",
+            self.text
+        ))
     }
 }
 
@@ -36,8 +39,12 @@ impl Summary {
 pub fn view(run: &RunContext) -> (usize, Vec<Message>) {
     let saved = run.state().get(KEY).and_then(|state| Summary::deserialize(&state[ENTRY]).ok());
     let messages = run.messages();
-    match saved.filter(|summary| messages.get(summary.covers).is_some_and(|next| next.id == summary.next_id)) {
-        Some(summary) => (summary.covers, [&[summary.message()], &messages[summary.covers..]].concat()),
+    match saved.filter(|summary| {
+        messages.get(summary.covers).is_some_and(|next| next.id == summary.next_id)
+    }) {
+        Some(summary) => {
+            (summary.covers, [&[summary.message()], &messages[summary.covers..]].concat())
+        }
         None => (0, messages.to_vec()),
     }
 }
@@ -85,12 +92,14 @@ impl Session<'_> {
 
         self.agent.check_limits(self)?;
         let transcript = [Message::human(transcript(&messages[..cut]))];
-        let reply = self.agent.model.reply(ModelRequest::new(INSTRUCTION, &transcript, &[])).await?;
+        let reply =
+            self.agent.model.reply(ModelRequest::new(INSTRUCTION, &transcript, &[])).await?;
         if reply.text().trim().is_empty() {
             return Err("the model gave an empty summary of the conversation".into());
         }
         let covers = self.summarised + cut - had_summary;
-        let summary = Summary { covers, next_id: messages[cut].id.clone(), text: reply.text().into_owned() };
+        let summary =
+            Summary { covers, next_id: messages[cut].id.clone(), text: reply.text().into_owned() };
         self.run.save(Step::default().with_state(KEY, ENTRY, json!(summary))).await?;
 
         self.unbilled += reply.usage().unwrap_or_default();
@@ -110,7 +119,8 @@ fn transcript(messages: &[Message]) -> String {
             line["from"] = "task notice".into();
         }
         if !message.tool_calls.is_empty() {
-            line["calls"] = message.tool_calls.iter().map(|call| json!([call.name, call.args])).collect();
+            line["calls"] =
+                message.tool_calls.iter().map(|call| json!([call.name, call.args])).collect();
         }
         let _ = writeln!(text, "{line}");
     }

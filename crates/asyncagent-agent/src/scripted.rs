@@ -23,7 +23,12 @@ impl ScriptedModel {
     pub fn new(replies: impl IntoIterator<Item = Message>) -> Self {
         let replies = Mutex::new(replies.into_iter().collect::<VecDeque<_>>());
         Self::from_async(move |_| {
-            std::future::ready(replies.lock().pop_front().ok_or_else(|| ModelError("the script has no more replies".into())))
+            std::future::ready(
+                replies
+                    .lock()
+                    .pop_front()
+                    .ok_or_else(|| ModelError("the script has no more replies".into())),
+            )
         })
     }
 
@@ -59,7 +64,9 @@ fn fill_in(value: &mut Value, messages: &[Message]) -> Result<(), ModelError> {
         Value::Object(fields) => fields.values_mut().try_for_each(|field| fill_in(field, messages)),
         Value::String(text) => {
             if let Some(nth) = text.strip_prefix(PLACEHOLDER).and_then(|nth| nth.parse().ok()) {
-                *text = nth_task(messages, nth).ok_or_else(|| ModelError(format!("the script names task {nth}, which hasn't started")))?;
+                *text = nth_task(messages, nth).ok_or_else(|| {
+                    ModelError(format!("the script names task {nth}, which hasn't started"))
+                })?;
             }
             Ok(())
         }
@@ -70,9 +77,13 @@ fn fill_in(value: &mut Value, messages: &[Message]) -> Result<(), ModelError> {
 /// Tasks count in the order of the calls that started them, whichever returned first.
 fn nth_task(messages: &[Message], nth: usize) -> Option<String> {
     let mut ids = Vec::new();
-    for (place, message) in messages.iter().enumerate().filter(|(_, message)| message.role == Role::Ai) {
+    for (place, message) in
+        messages.iter().enumerate().filter(|(_, message)| message.role == Role::Ai)
+    {
         for call in &message.tool_calls {
-            let result = messages[place..].iter().find(|result| result.tool_call_id.as_ref() == Some(&call.id));
+            let result = messages[place..]
+                .iter()
+                .find(|result| result.tool_call_id.as_ref() == Some(&call.id));
             for task in result.map(TaskMetadata::of).unwrap_or_default() {
                 if !ids.contains(&task.task_id) {
                     ids.push(task.task_id);
@@ -88,7 +99,10 @@ impl Model for ScriptedModel {
     async fn reply(&self, request: ModelRequest<'_>) -> Result<Message, ModelError> {
         self.calls.lock().push(request.messages.to_vec());
         let mut reply = (self.script)(request.messages).await?;
-        reply.tool_calls.iter_mut().try_for_each(|call| fill_in(&mut call.args, request.messages))?;
+        reply
+            .tool_calls
+            .iter_mut()
+            .try_for_each(|call| fill_in(&mut call.args, request.messages))?;
         Ok(reply)
     }
 }

@@ -11,8 +11,13 @@ use crate::{Agent, compaction};
 pub(crate) const THINKING: &str = "waiting for its model";
 
 /// The tasks in the state of a thread that a supervisor [`Agent`] has run on.
-pub fn saved_tasks(subagents: &Middleware, state: &JsonMap) -> Result<TaskState, serde_json::Error> {
-    state.get(&subagents.names().state_key).map_or_else(|| Ok(TaskState::default()), TaskState::deserialize)
+pub fn saved_tasks(
+    subagents: &Middleware,
+    state: &JsonMap,
+) -> Result<TaskState, serde_json::Error> {
+    state
+        .get(&subagents.names().state_key)
+        .map_or_else(|| Ok(TaskState::default()), TaskState::deserialize)
 }
 
 pub(crate) struct Session<'a> {
@@ -40,7 +45,15 @@ impl<'a> Session<'a> {
         }
         let model_calls = run.output().iter().filter(|message| message.role == Role::Ai).count();
         let tokens = run.run().usage.total_tokens;
-        Ok(Self { agent, run, conversation, summarised, model_calls, tokens, unbilled: Usage::default() })
+        Ok(Self {
+            agent,
+            run,
+            conversation,
+            summarised,
+            model_calls,
+            tokens,
+            unbilled: Usage::default(),
+        })
     }
 
     pub fn has_the_last_word(&self) -> bool {
@@ -70,7 +83,11 @@ impl<'a> Session<'a> {
                 record.merge(saved);
             }
             step.standby = step.standby.or(record.is_open().then_some(true));
-            step = step.with_state(&subagents.names().state_key, record.task_id.as_str(), json!(record));
+            step = step.with_state(
+                &subagents.names().state_key,
+                record.task_id.as_str(),
+                json!(record),
+            );
         }
         step
     }
@@ -91,9 +108,14 @@ impl<'a> Session<'a> {
             false => format!("calling {}", names.join(", ")),
         };
         // If the run is stopped from here on, somebody has to find out what these calls did.
-        let launches = self.agent.subagents.as_ref().is_some_and(|ours| names.iter().any(|name| ours.handles(name)));
+        let launches = self
+            .agent
+            .subagents
+            .as_ref()
+            .is_some_and(|ours| names.iter().any(|name| ours.handles(name)));
         self.conversation.push(reply);
-        let mut step = Step::from(Vec::from_iter(self.conversation.messages.last().cloned())).with_activity(activity);
+        let mut step = Step::from(Vec::from_iter(self.conversation.messages.last().cloned()))
+            .with_activity(activity);
         step.standby = launches.then_some(true);
         Ok(self.run.save(step).await?)
     }

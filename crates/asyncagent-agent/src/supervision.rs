@@ -33,7 +33,9 @@ impl Session<'_> {
 
     /// Waits for something to happen to them. Returns false if the run can end.
     pub async fn await_own_tasks(&mut self) -> Result<bool, GraphError> {
-        let Some(subagents) = self.agent.subagents.as_ref().filter(|_| self.must_see_tasks_through()) else {
+        let Some(subagents) =
+            self.agent.subagents.as_ref().filter(|_| self.must_see_tasks_through())
+        else {
             return Ok(false);
         };
         if self.run.idle(subagents.outcome_or_done(&self.conversation)).await {
@@ -42,10 +44,15 @@ impl Session<'_> {
         // Only the top of the tree has a person, so a question travels up, and its answer down.
         let tasks = subagents.tasks(&self.conversation).await;
         let mut waiting = tasks.iter().filter(|task| *task.record.status() == Status::Waiting);
-        match waiting.find_map(|task| Some((&task.record.task_id, task.seen.as_ref()?.question.as_ref()?))) {
+        match waiting
+            .find_map(|task| Some((&task.record.task_id, task.seen.as_ref()?.question.as_ref()?)))
+        {
             Some((task_id, asked)) => {
-                let answer = self.run.ask(json!({"question": asked.text(), RELAYED_FOR: task_id, "id": asked.id}))?;
-                let command = subagents.answer(&self.conversation, task_id.as_str(), answer).await?;
+                let answer = self
+                    .run
+                    .ask(json!({"question": asked.text(), RELAYED_FOR: task_id, "id": asked.id}))?;
+                let command =
+                    subagents.answer(&self.conversation, task_id.as_str(), answer).await?;
                 self.save(command).await?;
             }
             None => self.run.idle(sleep(PAUSE)).await,

@@ -24,7 +24,8 @@ pub trait Tool: Send + Sync + 'static {
     }
 }
 
-type Body = dyn Fn(Value, RunContext) -> BoxFuture<'static, Result<Content, GraphError>> + Send + Sync;
+type Body =
+    dyn Fn(Value, RunContext) -> BoxFuture<'static, Result<Content, GraphError>> + Send + Sync;
 
 /// A tool made from an async closure.
 pub struct FnTool {
@@ -48,7 +49,9 @@ impl FnTool {
     {
         Self {
             spec: ToolSpec { name: name.into(), description: description.into(), parameters },
-            body: Box::new(move |args, run| body(args, run).map(|output| output.map(Into::into)).boxed()),
+            body: Box::new(move |args, run| {
+                body(args, run).map(|output| output.map(Into::into)).boxed()
+            }),
             needs_approval: false,
             safe_to_replay: false,
         }

@@ -20,7 +20,12 @@ pub struct ServerBuilder {
 
 impl ServerBuilder {
     pub(crate) fn new() -> Self {
-        Self { store: Arc::new(MemoryStore::new()), max_running: 100_000, max_queued: 1_000_000, webhooks: None }
+        Self {
+            store: Arc::new(MemoryStore::new()),
+            max_running: 100_000,
+            max_queued: 1_000_000,
+            webhooks: None,
+        }
     }
 
     /// Where to keep threads. The default is memory.

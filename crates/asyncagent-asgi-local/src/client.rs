@@ -1,5 +1,3 @@
-use std::time::Duration;
-
 use async_trait::async_trait;
 use asyncagent_core::{
     AsyncSubAgent, Client, ClientError, Features, Hint, JsonMap, Launch, Observation, RunId,
@@ -9,9 +7,6 @@ use futures::{StreamExt, stream::BoxStream};
 use serde_json::Value;
 
 use crate::{Answer, NewRun, Server, ServerError, Strategy, ThreadQuery, Webhook};
-
-/// How long a cancel waits for a task to stop the tasks that it started.
-const CASCADE_WAIT: Duration = Duration::from_secs(3);
 
 /// The [`Client`] of an in-process [`Server`].
 #[derive(Clone)]
@@ -38,7 +33,8 @@ fn new_run(request: RunRequest) -> NewRun {
         UpdateStrategy::Interrupt => Strategy::Interrupt,
         UpdateStrategy::Enqueue => Strategy::Enqueue,
     };
-    (settings.context, settings.trace, settings.timeout) = (request.context, request.trace, request.timeout);
+    (settings.context, settings.trace, settings.timeout) =
+        (request.context, request.trace, request.timeout);
     settings.webhook = request.webhook.map(|url| Webhook { url, allow_private: true });
     run
 }
@@ -73,20 +69,15 @@ impl Client for LocalClient {
     }
 
     async fn cancel(&self, task: &TaskRef) -> Result<(), ClientError> {
-        let mut changes = self.server.subscribe(&task.thread_id);
-        let mut thread = self.server.cancel_thread(&task.thread_id).await?;
-        // A task with tasks of its own stands by until it has cancelled them.
-        let cascade = async {
-            while thread.standby && thread.parent().is_some() && !thread.is_live() {
-                changes.changed().await;
-                thread = self.server.thread(&task.thread_id).await?;
-            }
-            Ok(())
-        };
-        tokio::time::timeout(CASCADE_WAIT, cascade).await.unwrap_or(Ok(()))
+        Ok(self.server.cancel_thread(&task.thread_id).await?)
     }
 
-    async fn answer(&self, task: &TaskRef, value: Value, run: RunRequest) -> Result<RunId, ClientError> {
+    async fn answer(
+        &self,
+        task: &TaskRef,
+        value: Value,
+        run: RunRequest,
+    ) -> Result<RunId, ClientError> {
         let asker = self.server.run(&task.thread_id, &task.run_id).await?;
         let question = asker.question.as_ref().ok_or(ServerError::NoQuestion)?;
         let mut run = new_run(run);

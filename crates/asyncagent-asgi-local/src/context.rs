@@ -1,4 +1,7 @@
-use std::sync::Arc;
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering},
+};
 
 use asyncagent_core::{JsonMap, Message, Role, ThreadId, TraceHeaders};
 use parking_lot::Mutex;
@@ -26,6 +29,7 @@ struct Shared {
     state: JsonMap,
     /// Held across a write, so that writes are numbered in the order they are stored.
     writes: tokio::sync::Mutex<u64>,
+    message_count: AtomicUsize,
     unused_answers: Mutex<Vec<(Value, Value)>>,
 }
 
@@ -54,6 +58,7 @@ impl RunContext {
             worker: worker.clone(),
             thread: thread.clone(),
             unused_answers: Mutex::new(run.answers.clone()),
+            message_count: thread.message_count.into(),
             run,
             messages,
             state,
@@ -119,7 +124,11 @@ impl RunContext {
         let mut write = writes.lock().await;
         *write += 1;
         let save = || Op::Save { owner: worker.owner, write: *write, step: step.clone() };
-        outlast_store(|| engine.submit(&thread.id, save(), None)).await.map(drop)
+        let change = outlast_store(|| engine.submit(&thread.id, save(), None)).await?;
+        self.0
+            .message_count
+            .store(change.thread.map_or(0, |thread| thread.message_count), Ordering::Relaxed);
+        Ok(())
     }
 
     /// Says what the run is doing, for anyone who checks on it.
@@ -129,13 +138,26 @@ impl RunContext {
 
     /// Shows readers of the run's stream more of the message that will be saved under this id.
     pub fn stream_text(&self, message_id: &str, text: &str) {
+        let position = self.0.message_count.load(Ordering::Relaxed);
         let mut draft = self.0.worker.draft.lock();
         match &mut *draft {
             Some(draft) if draft.message_id == message_id => draft.text.push_str(text),
-            other => *other = Some(Draft { message_id: message_id.into(), text: text.into() }),
+            other => {
+                *other = Some(Draft { message_id: message_id.into(), position, text: text.into() })
+            }
         }
         drop(draft);
         self.0.engine.events.touch(self.thread_id());
+    }
+
+    /// Saves the text that was streamed and never became a message, as partial output.
+    pub(crate) async fn save_draft(&self) -> Result<(), ServerError> {
+        let position = self.0.message_count.load(Ordering::Relaxed);
+        let draft = self.0.worker.draft.lock().take().filter(|draft| draft.position == position);
+        let Some(Draft { message_id, text, .. }) = draft else { return Ok(()) };
+        let mut message = Message::ai(text);
+        message.id = Some(message_id);
+        self.save(message).await
     }
 
     /// Asks a person: `let answer = run.ask("Which branch?")?;`.

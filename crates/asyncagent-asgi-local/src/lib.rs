@@ -24,6 +24,6 @@ pub use error::{GraphError, ServerError};
 pub use graph::{Graph, Standby};
 pub use query::{RunQuery, SortBy, ThreadQuery};
 pub use request::{Answer, NewRun, StateWrite, Step, Strategy};
-pub use run::{Run, RunSettings, Webhook, assistant_id};
+pub use run::{Run, RunSettings, Webhook, assistant_id, langgraph_status};
 pub use server::Server;
 pub use thread::{Thread, ThreadStatus};

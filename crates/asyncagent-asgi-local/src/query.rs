@@ -54,9 +54,12 @@ impl ThreadQuery {
 
     /// Whether the thread is a match, `ids` aside: a store looks those up.
     pub fn matches(&self, thread: &Thread) -> bool {
+        let wants_graph =
+            self.metadata.contains_key("graph_id") || self.metadata.contains_key("assistant_id");
+        let metadata = if wants_graph { thread.shown_metadata() } else { thread.metadata.clone() };
         self.status.is_none_or(|status| thread.status() == status)
             && self.updated_before.is_none_or(|before| thread.updated_at < before)
-            && contains_all(&thread.metadata, &self.metadata)
+            && contains_all(&metadata, &self.metadata)
     }
 
     /// The page of results, from candidates in any order.

@@ -116,7 +116,12 @@ pub struct Step {
 
 impl Step {
     /// Also sets `state[key][entry]`.
-    pub fn with_state(mut self, key: impl Into<String>, entry: impl Into<String>, value: Value) -> Self {
+    pub fn with_state(
+        mut self,
+        key: impl Into<String>,
+        entry: impl Into<String>,
+        value: Value,
+    ) -> Self {
         self.state.push(StateWrite { key: key.into(), entry: entry.into(), value });
         self
     }

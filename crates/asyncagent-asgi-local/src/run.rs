@@ -1,6 +1,8 @@
 use std::{ops::Range, sync::Arc, time::Duration};
 
-use asyncagent_core::{JsonMap, Question, RunId, Status, ThreadId, Timestamp, TraceHeaders, Usage, Uuid};
+use asyncagent_core::{
+    JsonMap, Question, RunId, Status, ThreadId, Timestamp, TraceHeaders, Usage, Uuid,
+};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -49,6 +51,9 @@ pub struct RunSettings {
     /// How long the run may take from its first start.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub timeout: Option<Duration>,
+    /// The stream modes for a reader that names none. Empty means `values`.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub stream_modes: Vec<String>,
 }
 
 /// One run of a graph on a thread. Positions count the thread's messages, from 0.
@@ -116,16 +121,16 @@ pub fn assistant_id(graph_id: &str) -> Uuid {
     Uuid::new_v5(&NAMESPACE, graph_id.as_bytes())
 }
 
-impl Run {
-    /// Its status in the words of LangGraph Server, where a run that asked a person has succeeded.
-    pub fn langgraph_status(&self) -> &str {
-        match &self.status {
-            Status::Waiting => "success",
-            Status::Cancelled => "interrupted",
-            status => status.as_str(),
-        }
+/// A status in the words of LangGraph Server, where a run that asked a person has succeeded.
+pub fn langgraph_status(status: &Status) -> &str {
+    match status {
+        Status::Waiting => "success",
+        Status::Cancelled => "interrupted",
+        status => status.as_str(),
     }
+}
 
+impl Run {
     /// When it times out, once it has started.
     pub fn deadline(&self) -> Option<Timestamp> {
         self.started_at?.checked_add(self.settings.timeout?).ok()

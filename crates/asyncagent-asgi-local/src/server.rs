@@ -4,7 +4,7 @@ use std::{
     time::Duration,
 };
 
-use asyncagent_core::{clock, JsonMap, Message, Observation, RunId, ThreadId, Timestamp};
+use asyncagent_core::{JsonMap, Message, Observation, RunId, ThreadId, Timestamp, clock};
 use futures::future::join_all;
 
 use crate::{
@@ -83,7 +83,12 @@ impl Server {
     }
 
     /// Creates a thread with the given id. With `exists_ok`, an existing one is returned unchanged.
-    pub async fn create_thread_as(&self, id: &ThreadId, metadata: JsonMap, exists_ok: bool) -> Result<Arc<Thread>> {
+    pub async fn create_thread_as(
+        &self,
+        id: &ThreadId,
+        metadata: JsonMap,
+        exists_ok: bool,
+    ) -> Result<Arc<Thread>> {
         self.write_thread(id, Op::CreateThread { metadata, exists_ok }).await
     }
 
@@ -101,15 +106,21 @@ impl Server {
     /// that is live, has tasks of its own under way, or whose parent does, is kept.
     pub async fn prune(&self, idle_for: Duration) -> Result<usize> {
         let before = clock::now().checked_sub(idle_for).unwrap_or(Timestamp::MIN);
-        let mut query =
-            ThreadQuery { updated_before: Some(before), ascending: true, limit: Some(1000), ..Default::default() };
+        let mut query = ThreadQuery {
+            updated_before: Some(before),
+            ascending: true,
+            limit: Some(1000),
+            ..Default::default()
+        };
         let mut deleted = 0;
         loop {
             let threads = self.search(&query).await?;
             if threads.is_empty() {
                 return Ok(deleted);
             }
-            for outcome in join_all(threads.iter().map(|thread| self.prune_one(thread, before))).await {
+            for outcome in
+                join_all(threads.iter().map(|thread| self.prune_one(thread, before))).await
+            {
                 match outcome {
                     Ok(true) => deleted += 1,
                     Ok(false) => query.offset += 1,
@@ -190,7 +201,11 @@ impl Server {
     }
 
     /// A run, with its thread as of the same moment or earlier.
-    pub async fn thread_and_run(&self, thread_id: &ThreadId, id: &RunId) -> Result<(Arc<Thread>, Arc<Run>)> {
+    pub async fn thread_and_run(
+        &self,
+        thread_id: &ThreadId,
+        id: &RunId,
+    ) -> Result<(Arc<Thread>, Arc<Run>)> {
         let thread = self.thread(thread_id).await?;
         let run = match thread.run(id) {
             Some(run) => Some(run.clone()),
@@ -217,11 +232,20 @@ impl Server {
 
     /// Waits until a run has ended or asked a person.
     pub async fn join(&self, thread_id: &ThreadId, id: &RunId) -> Result<Arc<Run>> {
+        Ok(self.join_thread(thread_id, id).await?.1)
+    }
+
+    /// The same, with the run's thread.
+    pub async fn join_thread(
+        &self,
+        thread_id: &ThreadId,
+        id: &RunId,
+    ) -> Result<(Arc<Thread>, Arc<Run>)> {
         let mut changes = self.subscribe(thread_id);
         loop {
-            let run = self.run(thread_id, id).await?;
+            let (thread, run) = self.thread_and_run(thread_id, id).await?;
             if !run.status.is_working() {
-                return Ok(run);
+                return Ok((thread, run));
             }
             if self.is_stopping() {
                 return Err(ServerError::Stopped);
@@ -237,7 +261,8 @@ impl Server {
             let message = self.messages(&run.thread_id, reply..reply + 1).await?.pop();
             seen.result = message.map(|message| message.content);
         }
-        (seen.error, seen.question, seen.usage) = (run.error.clone(), run.question.clone(), run.usage);
+        (seen.error, seen.question, seen.usage) =
+            (run.error.clone(), run.question.clone(), run.usage);
         (seen.next_run, seen.answered) = (run.next_run.clone(), run.answered);
         let progress = &mut seen.progress;
         (progress.activity, progress.steps) = (run.activity.clone(), Some(run.steps));
@@ -247,18 +272,34 @@ impl Server {
 
     /// Cancels one run. For a run that is over it does nothing.
     pub async fn cancel_run(&self, thread_id: &ThreadId, id: &RunId) -> Result<()> {
-        self.write_and_stop(thread_id, Op::Cancel { run_id: Some(id.clone()), rollback: false }).await.map(drop)
+        self.write_and_stop(thread_id, Op::Cancel { run_id: Some(id.clone()), rollback: false })
+            .await
+            .map(drop)
     }
 
     /// Cancels one run and deletes it, with the messages that it added.
     pub async fn roll_back_run(&self, thread_id: &ThreadId, id: &RunId) -> Result<()> {
-        self.write_and_stop(thread_id, Op::Cancel { run_id: Some(id.clone()), rollback: true }).await.map(drop)
+        self.write_and_stop(thread_id, Op::Cancel { run_id: Some(id.clone()), rollback: true })
+            .await
+            .map(drop)
     }
 
-    /// Cancels all of a thread's live runs, and drops its open question.
-    pub async fn cancel_thread(&self, id: &ThreadId) -> Result<Arc<Thread>> {
-        let change = self.write_and_stop(id, Op::Cancel { run_id: None, rollback: false }).await?;
-        change.thread.ok_or_else(|| ServerError::NoThread(id.clone()))
+    /// Cancels all of a thread's live runs, and drops its open question. If it is a task with
+    /// tasks of its own, this gives it up to three seconds to cancel them.
+    pub async fn cancel_thread(&self, id: &ThreadId) -> Result<()> {
+        let mut changes = self.subscribe(id);
+        let mut thread =
+            self.write_and_stop(id, Op::Cancel { run_id: None, rollback: false }).await?.thread;
+        let cascade = async {
+            while thread.as_ref().is_some_and(|thread| {
+                thread.standby && thread.parent().is_some() && !thread.is_live()
+            }) {
+                changes.changed().await;
+                thread = self.engine.store.thread(id).await?;
+            }
+            Ok(())
+        };
+        tokio::time::timeout(Duration::from_secs(3), cascade).await.unwrap_or(Ok(()))
     }
 
     /// Deletes a run that is over. Its messages stay.

@@ -1,10 +1,12 @@
 use std::sync::Arc;
 
-use asyncagent_core::{JsonMap, Lineage, Message, OpenCalls, Question, RunId, Status, ThreadId, Timestamp};
+use asyncagent_core::{
+    JsonMap, Lineage, Message, OpenCalls, Question, RunId, Status, ThreadId, Timestamp,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Run,
+    Run, assistant_id,
     run::is_default,
     store::{Claim, Need},
 };
@@ -102,6 +104,19 @@ impl Thread {
         self.current.as_ref().or(self.last.as_ref())
     }
 
+    /// Its metadata with `graph_id` and `assistant_id` from its latest run, as searches see it.
+    pub fn shown_metadata(&self) -> Arc<JsonMap> {
+        let mut metadata = self.metadata.clone();
+        if let Some(run) = self.latest() {
+            let shown = Arc::make_mut(&mut metadata);
+            shown.entry("graph_id").or_insert_with(|| (*run.graph_id).into());
+            shown
+                .entry("assistant_id")
+                .or_insert_with(|| assistant_id(&run.graph_id).to_string().into());
+        }
+        metadata
+    }
+
     /// The question that waits for a person.
     pub fn question(&self) -> Option<&Question> {
         self.latest()?.question.as_ref()
@@ -131,7 +146,9 @@ impl Thread {
     /// The graph and the kind of worker that it needs, whether or not it has one.
     pub fn need(&self) -> Option<(&Arc<str>, Need)> {
         match (&self.current, &self.last) {
-            (Some(run), _) if run.crashes >= Self::SUSPECT_AFTER => Some((&run.graph_id, Need::Suspect)),
+            (Some(run), _) if run.crashes >= Self::SUSPECT_AFTER => {
+                Some((&run.graph_id, Need::Suspect))
+            }
             (Some(run), _) => Some((&run.graph_id, Need::Run)),
             (None, Some(run)) if self.standby => Some((&run.graph_id, Need::Standby)),
             _ => None,

@@ -1,5 +1,5 @@
 use async_trait::async_trait;
-use futures::{StreamExt, stream::BoxStream};
+use futures::{FutureExt, StreamExt, stream::BoxStream};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use uuid::Uuid;
@@ -97,9 +97,9 @@ pub trait Client: Send + Sync + 'static {
         Err(ClientError::Unsupported("search for threads"))
     }
 
-    /// Looks at many runs. The answers are in the same order.
+    /// Looks at many runs. The answers are in the same order, and may leave out the progress of live runs.
     async fn check_many(&self, tasks: &[TaskRef]) -> Vec<Result<Observation, ClientError>> {
-        check_each(self, tasks).await
+        check_each(tasks.iter().map(|task| self.check(task)).collect()).await
     }
 
     /// Every change from now until the stream ends, or `None` if the server has to be polled.
@@ -118,11 +118,12 @@ pub trait Client: Send + Sync + 'static {
     }
 }
 
-/// Checks each run by itself, 16 at a time: the default of [`Client::check_many`].
-pub async fn check_each<C: Client + ?Sized>(
-    client: &C,
-    tasks: &[TaskRef],
-) -> Vec<Result<Observation, ClientError>> {
-    let checks: Vec<_> = tasks.iter().map(|task| client.check(task)).collect();
-    futures::stream::iter(checks).buffered(16).collect().await
+/// Runs checks 16 at a time, and gives their answers in order.
+pub async fn check_each<F: Future>(checks: Vec<F>) -> Vec<F::Output> {
+    let numbered = futures::stream::iter(checks).enumerate();
+    // Unordered, so that a slow one doesn't hold up those behind it.
+    let running = numbered.map(|(place, check)| check.map(move |answer| (place, answer)));
+    let mut answers: Vec<_> = running.buffer_unordered(16).collect().await;
+    answers.sort_by_key(|(place, _)| *place);
+    answers.into_iter().map(|(_, answer)| answer).collect()
 }

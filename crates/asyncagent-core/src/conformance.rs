@@ -29,8 +29,11 @@ pub enum Behaviour {
 impl Behaviour {
     /// What to do for this conversation.
     pub fn of(messages: &[Message]) -> Self {
-        let texts: Vec<_> =
-            messages.iter().filter(|message| message.role == Role::Human).map(Message::text).collect();
+        let texts: Vec<_> = messages
+            .iter()
+            .filter(|message| message.role == Role::Human)
+            .map(Message::text)
+            .collect();
         let reply = |delay| Self::Reply(delay, texts.join(" | "));
         match texts.last().and_then(|text| text.split_once(": ")) {
             Some(("fail", text)) => Self::Fail(text.into()),
@@ -140,7 +143,10 @@ impl<'a> Suite<'a> {
         let seen = self.outcome(&task).await;
         assert_eq!(seen.status, Status::Error);
         if self.error_text {
-            assert!(seen.error.as_ref().is_some_and(|text| text.contains("out of paper")), "{seen:?}");
+            assert!(
+                seen.error.as_ref().is_some_and(|text| text.contains("out of paper")),
+                "{seen:?}"
+            );
         }
         let task = self.update(&task, self.request("retry")).await;
         self.expect_result(&task, "fail: out of paper | retry").await;
@@ -238,7 +244,8 @@ impl<'a> Suite<'a> {
         let tasks = [self.start("quick").await, self.start("sleep: 600").await];
         self.outcome(&tasks[0]).await;
         let seen = self.client.check_many(&tasks).await;
-        let working: Vec<_> = seen.into_iter().map(|seen| seen.expect("check").status.is_working()).collect();
+        let working: Vec<_> =
+            seen.into_iter().map(|seen| seen.expect("check").status.is_working()).collect();
         assert_eq!(working, [false, true]);
         self.client.cancel(&tasks[1]).await.expect("cancel");
     }

@@ -41,8 +41,14 @@ impl Content {
 
     /// The blocks that a reader should get beside the text: not a model's own reasoning or calls.
     pub fn attachments(&self) -> impl Iterator<Item = &Value> {
-        const PRIVATE: [&str; 6] =
-            ["reasoning", "thinking", "redacted_thinking", "tool_use", "tool_call", "function_call"];
+        const PRIVATE: [&str; 6] = [
+            "reasoning",
+            "thinking",
+            "redacted_thinking",
+            "tool_use",
+            "tool_call",
+            "function_call",
+        ];
         let blocks: &[Value] = match self {
             Self::Text(_) => &[],
             Self::Blocks(blocks) => blocks,

@@ -68,7 +68,8 @@ impl OpenCalls {
             }
         } else {
             self.close(history, reason);
-            self.0.extend(message.tool_calls.iter().map(|call| (call.id.clone(), call.name.clone())));
+            self.0
+                .extend(message.tool_calls.iter().map(|call| (call.id.clone(), call.name.clone())));
         }
         history.push(message);
     }

@@ -35,7 +35,7 @@ pub use state::{Command, TaskState};
 pub use status::Status;
 pub use tool::{ToolCall, ToolSpec};
 pub use uuid::Uuid;
-pub use webhook::{WebhookCall, WebhookError, WebhookSender};
+pub use webhook::{WebhookCall, WebhookError, WebhookSender, has_private_host, is_public_address};
 
 /// A JSON object.
 pub type JsonMap = serde_json::Map<String, serde_json::Value>;

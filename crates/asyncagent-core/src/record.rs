@@ -182,7 +182,11 @@ impl TaskRecord {
 
     /// What a client needs to reach one of its runs.
     pub fn reference(&self, run_id: &RunId) -> TaskRef {
-        TaskRef { task_id: self.task_id.clone(), thread_id: self.thread_id.clone(), run_id: run_id.clone() }
+        TaskRef {
+            task_id: self.task_id.clone(),
+            thread_id: self.thread_id.clone(),
+            run_id: run_id.clone(),
+        }
     }
 
     /// When its status was last seen.

@@ -8,7 +8,9 @@ use url::Url;
 use crate::{Client, SpecError};
 
 /// The dialect that a remote server speaks.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Protocol {
@@ -237,14 +239,22 @@ impl AsyncSubAgent {
             ("protocol", self.protocol != Protocol::default()),
             ("platform_key", self.platform_key == Some(true)),
         ] {
-            require(remote || !set, field, "it has no effect without `url`: add one, or remove it")?;
+            require(
+                remote || !set,
+                field,
+                "it has no effect without `url`: add one, or remove it",
+            )?;
         }
 
         if let Some(webhook) = &self.webhook {
             parse_http_url(webhook).map_err(|problem| self.invalid("webhook", problem))?;
         }
         let usable = |timeout: Duration| !timeout.is_zero() && timeout <= Self::MAX_TIMEOUT;
-        require(self.timeout.is_none_or(usable), "timeout", "it must be above zero and at most a year")?;
+        require(
+            self.timeout.is_none_or(usable),
+            "timeout",
+            "it must be above zero and at most a year",
+        )?;
         require(self.max_running > 0, "max_running", "it must be at least 1")
     }
 

@@ -16,7 +16,13 @@ pub struct MiddlewareBuilder {
 
 impl MiddlewareBuilder {
     pub(crate) fn new() -> Self {
-        Self { specs: Vec::new(), local: None, names: Names::default(), max_depth: 3, max_tasks: 256 }
+        Self {
+            specs: Vec::new(),
+            local: None,
+            names: Names::default(),
+            max_depth: 3,
+            max_tasks: 256,
+        }
     }
 
     /// Adds a subagent.

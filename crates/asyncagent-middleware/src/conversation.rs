@@ -4,7 +4,8 @@ use std::{
 };
 
 use asyncagent_core::{
-    Command, JsonMap, Lineage, Message, Role, TaskState, ThreadId, ToolCall, TraceHeaders, Unanswered, Uuid, mend,
+    Command, JsonMap, Lineage, Message, Role, TaskState, ThreadId, ToolCall, TraceHeaders,
+    Unanswered, Uuid, mend,
 };
 use parking_lot::Mutex;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser::SerializeMap};
@@ -85,7 +86,8 @@ impl Conversation {
         if !message.tool_calls.is_empty() && seed(&message).is_none() {
             let seed = Uuid::now_v7();
             message.set_metadata(SEED, seed.to_string());
-            *self.untried.lock() = (0..message.tool_calls.len()).map(|place| self.key(seed, place)).collect();
+            *self.untried.lock() =
+                (0..message.tool_calls.len()).map(|place| self.key(seed, place)).collect();
         }
         self.messages.push(message);
     }
@@ -99,8 +101,14 @@ impl Conversation {
     /// The calls of the model's last message that have no result yet.
     pub fn pending_calls(&self) -> Vec<&ToolCall> {
         let spoke_last = self.messages.iter().rfind(|message| message.role != Role::Tool);
-        let calls = spoke_last.filter(|message| message.role == Role::Ai).map(|_| self.last_calls());
-        calls.into_iter().flatten().filter(|call| call.result.is_none()).map(|call| call.call).collect()
+        let calls =
+            spoke_last.filter(|message| message.role == Role::Ai).map(|_| self.last_calls());
+        calls
+            .into_iter()
+            .flatten()
+            .filter(|call| call.result.is_none())
+            .map(|call| call.call)
+            .collect()
     }
 
     pub(crate) fn last_calls(&self) -> Vec<Call<'_>> {
@@ -169,7 +177,9 @@ impl<'de> Deserialize<'de> for Conversation {
 
         let Saved { id, messages, lineage, mut state } = Saved::deserialize(deserializer)?;
         let Some((state_key, tasks)) = state.pop_first().filter(|_| state.is_empty()) else {
-            return Err(de::Error::custom("a conversation has exactly one task state, such as `async_tasks`"));
+            return Err(de::Error::custom(
+                "a conversation has exactly one task state, such as `async_tasks`",
+            ));
         };
         Ok(Self { messages, tasks, lineage, state_key, ..Self::new(id) })
     }

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::{
     Conversation, Middleware,
-    tracking::{LOOK_LIMIT, Task, refresh},
+    tracking::{LOOK_LIMIT, Tracked, refresh},
     turn::Turn,
 };
 
@@ -45,20 +45,28 @@ pub struct TaskView {
 impl Middleware {
     /// The conversation's tasks, oldest first, with the open ones refreshed. It uses up no outcome.
     pub async fn tasks(&self, conversation: &Conversation) -> Vec<TaskView> {
-        let tasks: Vec<_> = conversation.tasks.iter().map(|record| self.0.subagents.track(record)).collect();
+        let tasks: Vec<_> =
+            conversation.tasks.iter().map(|record| self.0.subagents.track(record)).collect();
         refresh(&tasks, None, LOOK_LIMIT).await;
-        let view = |task: &Task| {
+        let view = |task: &Tracked| {
             let snapshot = task.snapshot();
             let seen = snapshot.seen(snapshot.record.latest().key).map(|seen| (**seen).clone());
-            TaskView { seen, stale: snapshot.stale.map(|(_, why)| why.to_string()), record: snapshot.record }
+            TaskView {
+                seen,
+                stale: snapshot.stale.map(|(_, why)| why.to_string()),
+                record: snapshot.record,
+            }
         };
-        let mut views: Vec<_> = tasks.iter().map(|task| view(task)).collect();
+        let mut views: Vec<_> = tasks.iter().map(view).collect();
         views.sort_by_key(|view| view.record.created_at);
         views
     }
 
-    fn task(&self, conversation: &Conversation, task_id: &str) -> Result<std::sync::Arc<Task>, TaskError> {
-        let record = conversation.tasks.get(task_id.trim()).ok_or_else(|| TaskError::Unknown(task_id.into()))?;
+    fn task(&self, conversation: &Conversation, task_id: &str) -> Result<Tracked, TaskError> {
+        let record = conversation
+            .tasks
+            .get(task_id.trim())
+            .ok_or_else(|| TaskError::Unknown(task_id.into()))?;
         Ok(self.0.subagents.track(record))
     }
 
@@ -80,12 +88,20 @@ impl Middleware {
             (status, None) => return Err(TaskError::NotWaiting(status.clone())),
         }
         let request = task.request(Uuid::now_v7(), Vec::new());
-        task.answer(answer.into(), Turn::new(self, conversation).with_context(request, &snapshot.record.location)).await?;
+        task.answer(
+            answer.into(),
+            Turn::new(self, conversation).with_context(request, &snapshot.record.location),
+        )
+        .await?;
         Ok(record_of(&task))
     }
 
     /// Stops a task for a person. The model hears of it in a notice.
-    pub async fn cancel(&self, conversation: &Conversation, task_id: &str) -> Result<Command, TaskError> {
+    pub async fn cancel(
+        &self,
+        conversation: &Conversation,
+        task_id: &str,
+    ) -> Result<Command, TaskError> {
         let task = self.task(conversation, task_id)?;
         task.cancel().await.map_err(TaskError::Unconfirmed)?;
         Ok(record_of(&task))
@@ -96,7 +112,8 @@ impl Middleware {
     pub async fn cancel_all(&self, conversation: &Conversation) -> Command {
         let turn = Turn::new(self, conversation);
         turn.settle().await.tasks.iter().for_each(|record| turn.note(record));
-        let live = turn.with_changes(conversation.tasks.open()).into_iter().filter(TaskRecord::is_live);
+        let live =
+            turn.with_changes(conversation.tasks.open()).into_iter().filter(TaskRecord::is_live);
         let stops = live.map(|record| async move {
             let task = self.0.subagents.track(&record);
             let _ = task.cancel().await;
@@ -106,6 +123,6 @@ impl Middleware {
     }
 }
 
-fn record_of(task: &Task) -> Command {
+fn record_of(task: &Tracked) -> Command {
     Command { messages: Vec::new(), tasks: vec![task.snapshot().record] }
 }

@@ -1,5 +1,7 @@
 #![doc = include_str!("../README.md")]
 
+#[cfg(feature = "http")]
+mod blocking;
 mod builder;
 mod conversation;
 mod host;
@@ -15,7 +17,13 @@ mod turn;
 #[cfg(feature = "local")]
 pub use asyncagent_asgi_local as local;
 pub use asyncagent_core as core;
-pub use asyncagent_core::{AsyncSubAgent, Command, Message, Mode, Protocol, Status, ToolCall, UpdateStrategy};
+pub use asyncagent_core::{
+    AsyncSubAgent, Command, Message, Mode, Protocol, Status, ToolCall, UpdateStrategy,
+};
+#[cfg(feature = "http")]
+pub use asyncagent_http as http;
+#[cfg(feature = "http")]
+pub use blocking::Blocking;
 pub use builder::MiddlewareBuilder;
 pub use conversation::Conversation;
 pub use host::{TaskError, TaskView};

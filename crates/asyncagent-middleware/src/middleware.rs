@@ -4,7 +4,8 @@ use asyncagent_core::{Command, ThreadId, ToolCall, ToolSpec};
 use futures::{Stream, StreamExt};
 
 use crate::{
-    Conversation, MiddlewareBuilder, Names, conversation::Call, subagents::Subagents, tools::start::Launches, turn::Turn,
+    Conversation, MiddlewareBuilder, Names, conversation::Call, subagents::Subagents,
+    tools::start::Launches, turn::Turn,
 };
 
 /// Gives an agent background subagents. One serves any number of conversations, holds nothing
@@ -82,7 +83,10 @@ impl Middleware {
     /// Runs one call, for a host that dispatches tools one at a time. Apply each command before
     /// the next call. Only a call that is in the conversation is protected against replay.
     pub async fn call(&self, conversation: &Conversation, call: &ToolCall) -> Command {
-        let known = conversation.last_calls().into_iter().find(|known| known.result.is_none() && known.call == call);
+        let known = conversation
+            .last_calls()
+            .into_iter()
+            .find(|known| known.result.is_none() && known.call == call);
         let call = known.unwrap_or_else(|| Call::loose(call));
         Turn::new(self, conversation).call(&call, &[], std::future::pending()).await
     }

@@ -54,7 +54,10 @@ impl Names {
     pub(crate) fn tool(&self, name: &str) -> Option<Tool> {
         let Self { start, check, update, cancel, list, wait, .. } = self;
         let tools = [Tool::Start, Tool::Check, Tool::Update, Tool::Cancel, Tool::List, Tool::Wait];
-        [start, check, update, cancel, list, wait].iter().position(|known| *known == name).map(|place| tools[place])
+        [start, check, update, cancel, list, wait]
+            .iter()
+            .position(|known| *known == name)
+            .map(|place| tools[place])
     }
 }
 

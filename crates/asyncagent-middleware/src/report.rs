@@ -107,7 +107,8 @@ impl Report {
     /// The same, and whether that status is stale.
     pub fn brief(names: &Names, snapshot: &Snapshot, run: &RunRecord) -> Self {
         let mut report = Self::named(names, &snapshot.record, run);
-        if let Some((_, why)) = snapshot.stale.as_ref().filter(|_| snapshot.outcome(run).is_none()) {
+        if let Some((_, why)) = snapshot.stale.as_ref().filter(|_| snapshot.outcome(run).is_none())
+        {
             let age = seconds(clock::between(run.observed_at, clock::now()));
             report.add("stale", format!("This is as of {age} seconds ago: {}", shorten(why, 300)));
         }
@@ -115,12 +116,21 @@ impl Report {
     }
 
     /// Everything known of a run, with `page` characters of its result from `offset`.
-    pub fn full(names: &Names, snapshot: &Snapshot, run: &RunRecord, offset: usize, page: usize) -> Self {
+    pub fn full(
+        names: &Names,
+        snapshot: &Snapshot,
+        run: &RunRecord,
+        offset: usize,
+        page: usize,
+    ) -> Self {
         let mut report = Self::brief(names, snapshot, run);
         let earlier = run.key != snapshot.record.latest().key;
         if let Some(run_id) = run.run_id.as_ref().filter(|_| earlier) {
             report.add("run_id", run_id.as_str());
-            report.add("earlier_run", "A follow-up to this run was sent, and is reported separately.");
+            report.add(
+                "earlier_run",
+                "A follow-up to this run was sent, and is reported separately.",
+            );
         }
         let Some(seen) = snapshot.seen(run.key) else { return report };
         let remark = |text: &str| shorten(text, REMARK.min(page)).into_owned();
@@ -130,9 +140,13 @@ impl Report {
         }
         if let Some(question) = &seen.question {
             let open = run.status == Status::Waiting;
-            report.add(if open { "question" } else { "dropped_question" }, remark(&question.text()));
+            report
+                .add(if open { "question" } else { "dropped_question" }, remark(&question.text()));
             if open {
-                report.add("next", "Only a person can answer. Tell the user. An update drops the question.");
+                report.add(
+                    "next",
+                    "Only a person can answer. Tell the user. An update drops the question.",
+                );
             }
         }
         if let Some(result) = seen.result.as_ref().filter(|_| !run.status.is_working()) {
@@ -169,7 +183,14 @@ impl Report {
         }
     }
 
-    fn add_page(&mut self, names: &Names, field: &'static str, result: &Content, offset: usize, page: usize) {
+    fn add_page(
+        &mut self,
+        names: &Names,
+        field: &'static str,
+        result: &Content,
+        offset: usize,
+        page: usize,
+    ) {
         let text = result.text();
         let (skipped, _) = prefix(&text, offset);
         let (shown, cut) = prefix(&text[skipped.len()..], page);
@@ -180,7 +201,14 @@ impl Report {
         }
         if cut {
             self.add("next_offset", offset + page);
-            self.add("cut", format!("The rest is cut. Read on with {} and offset={}.", names.check, offset + page));
+            self.add(
+                "cut",
+                format!(
+                    "The rest is cut. Read on with {} and offset={}.",
+                    names.check,
+                    offset + page
+                ),
+            );
         }
         if offset == 0 {
             self.attachments.extend(result.attachments().cloned());

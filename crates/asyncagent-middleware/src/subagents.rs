@@ -3,12 +3,12 @@
 use std::{collections::HashMap, sync::Arc};
 
 use asyncagent_core::{
-    AsyncSubAgent, Client, ClientError, Launch, Location, Observation, RunId, RunRequest, SpecError, TaskRecord,
-    TaskRef, async_trait,
+    AsyncSubAgent, Client, ClientError, Launch, Location, Observation, RunId, RunRequest,
+    SpecError, TaskRecord, TaskRef, async_trait,
 };
 use parking_lot::Mutex;
 
-use crate::tracking::{Deployment, Task};
+use crate::tracking::{Deployment, Tracked};
 
 pub struct Subagent {
     pub spec: Arc<AsyncSubAgent>,
@@ -21,19 +21,36 @@ pub struct Subagents {
     local: Option<Arc<Deployment>>,
     /// Places that only saved tasks still name.
     former: Mutex<HashMap<Location, Arc<Deployment>>>,
+    #[cfg(feature = "http")]
+    clients: asyncagent_http::Clients,
 }
 
 impl Subagents {
-    pub fn new(specs: Vec<AsyncSubAgent>, local: Option<Arc<dyn Client>>) -> Result<Self, SpecError> {
+    pub fn new(
+        specs: Vec<AsyncSubAgent>,
+        local: Option<Arc<dyn Client>>,
+    ) -> Result<Self, SpecError> {
         AsyncSubAgent::validate_all(&specs)?;
-        let mut this = Self { all: Vec::new(), local: local.map(Deployment::new), former: Mutex::default() };
+        let mut this = Self {
+            all: Vec::new(),
+            local: local.map(Deployment::new),
+            former: Mutex::default(),
+            #[cfg(feature = "http")]
+            clients: Default::default(),
+        };
         for spec in specs {
             let (location, deployment) = match (&spec.client, spec.base_url()?) {
                 (Some(client), _) => (Location::Custom, this.shared(client.clone())),
-                (None, Some(url)) => (Location::Remote { url, protocol: spec.protocol }, this.shared(connect(&spec)?)),
+                (None, Some(url)) => (
+                    Location::Remote { url, protocol: spec.protocol },
+                    this.shared(this.connect(&spec)?),
+                ),
                 (None, None) => {
                     let problem = "without one it runs in-process, which needs `.local(server.client())` on the builder";
-                    (Location::InProcess, this.local.clone().ok_or_else(|| spec.invalid("url", problem))?)
+                    (
+                        Location::InProcess,
+                        this.local.clone().ok_or_else(|| spec.invalid("url", problem))?,
+                    )
                 }
             };
             deployment.client().accepts(&spec)?;
@@ -48,19 +65,29 @@ impl Subagents {
         known.map_or_else(|| Deployment::new(client), |known| known.deployment.clone())
     }
 
+    /// The same subagents, with every in-process call refused for this reason.
+    #[cfg(feature = "http")]
+    pub fn without_local(&self, reason: &'static str) -> Result<Self, SpecError> {
+        let specs = self.all.iter().map(|subagent| (*subagent.spec).clone());
+        Self::new(specs.collect(), Some(Arc::new(Refusing(reason))))
+    }
+
     pub fn named(&self, name: &str) -> Option<&Subagent> {
         self.all.iter().find(|subagent| subagent.spec.name == name)
     }
 
     /// The tracked form of a saved task. It is reached where it was launched, whatever its
     /// subagent says today, and only with credentials that are configured for that place.
-    pub fn track(&self, record: &TaskRecord) -> Arc<Task> {
+    pub fn track(&self, record: &TaskRecord) -> Tracked {
         let subagent = self.named(&record.agent_name);
         let spec = subagent.map(|subagent| &subagent.spec);
         let is_there = |subagent: &&Subagent| subagent.location == record.location;
-        let neighbour = || self.all.iter().filter(|_| record.location != Location::Custom).find(is_there);
-        let configured = subagent.filter(is_there).or_else(neighbour).map(|subagent| &subagent.deployment);
-        match configured.or(self.local.as_ref().filter(|_| record.location == Location::InProcess)) {
+        let neighbour =
+            || self.all.iter().filter(|_| record.location != Location::Custom).find(is_there);
+        let configured =
+            subagent.filter(is_there).or_else(neighbour).map(|subagent| &subagent.deployment);
+        match configured.or(self.local.as_ref().filter(|_| record.location == Location::InProcess))
+        {
             Some(deployment) => deployment.track(record, spec),
             None => self.former(record).track(record, spec),
         }
@@ -69,40 +96,46 @@ impl Subagents {
     fn former(&self, record: &TaskRecord) -> Arc<Deployment> {
         let reach = || {
             let Location::Remote { url, protocol } = &record.location else { return None };
-            let bare = AsyncSubAgent::new(&*record.agent_name, "", "").with_url(url).with_protocol(*protocol);
-            connect(&bare).ok()
+            let bare = AsyncSubAgent::new(&*record.agent_name, "", "")
+                .with_url(url)
+                .with_protocol(*protocol);
+            self.connect(&bare.with_platform_key(false)).ok()
         };
-        let deployment = || Deployment::new(reach().unwrap_or_else(|| Arc::new(Gone)));
+        let deployment = || Deployment::new(reach().unwrap_or_else(|| Arc::new(Refusing(GONE))));
         self.former.lock().entry(record.location.clone()).or_insert_with(deployment).clone()
+    }
+
+    #[cfg(feature = "http")]
+    fn connect(&self, spec: &AsyncSubAgent) -> Result<Arc<dyn Client>, SpecError> {
+        self.clients.connect(spec)
+    }
+
+    #[cfg(not(feature = "http"))]
+    fn connect(&self, spec: &AsyncSubAgent) -> Result<Arc<dyn Client>, SpecError> {
+        Err(spec.invalid("url", "this build has no HTTP client: turn on the feature `http`"))
     }
 }
 
-fn connect(spec: &AsyncSubAgent) -> Result<Arc<dyn Client>, SpecError> {
-    Err(spec.invalid("url", "this build has no HTTP client: turn on the feature `http`"))
-}
+const GONE: &str = "the task's subagent is no longer configured, so it can't be reached";
 
-/// Stands in for a client that the configuration no longer has.
-struct Gone;
-
-fn gone<T>() -> Result<T, ClientError> {
-    Err(ClientError::Refused("the task's subagent is no longer configured, so it can't be reached".into()))
-}
+/// Stands in for a client that can't be had.
+struct Refusing(&'static str);
 
 #[async_trait]
-impl Client for Gone {
+impl Client for Refusing {
     async fn start(&self, _: Launch) -> Result<TaskRef, ClientError> {
-        gone()
+        Err(ClientError::Refused(self.0.into()))
     }
 
     async fn check(&self, _: &TaskRef) -> Result<Observation, ClientError> {
-        gone()
+        Err(ClientError::Refused(self.0.into()))
     }
 
     async fn update(&self, _: &TaskRef, _: RunRequest) -> Result<RunId, ClientError> {
-        gone()
+        Err(ClientError::Refused(self.0.into()))
     }
 
     async fn cancel(&self, _: &TaskRef) -> Result<(), ClientError> {
-        gone()
+        Err(ClientError::Refused(self.0.into()))
     }
 }

@@ -12,7 +12,7 @@ use crate::{
     middleware::Shared,
     names::Tool,
     tools::{self, Args, Failure},
-    tracking::Task,
+    tracking::Tracked,
 };
 
 pub struct Turn<'a> {
@@ -26,7 +26,12 @@ pub struct Turn<'a> {
 
 impl<'a> Turn<'a> {
     pub fn new(middleware: &'a Middleware, conversation: &'a Conversation) -> Self {
-        Self { shared: &middleware.0, conversation, changed: Mutex::default(), admitted: Default::default() }
+        Self {
+            shared: &middleware.0,
+            conversation,
+            changed: Mutex::default(),
+            admitted: Default::default(),
+        }
     }
 
     /// A task of this conversation. Any other conversation's is unknown here.
@@ -37,7 +42,11 @@ impl<'a> Turn<'a> {
     /// The given saved records as of now, and those that this turn added.
     pub fn with_changes<'r>(&self, saved: impl Iterator<Item = &'r TaskRecord>) -> Vec<TaskRecord> {
         let changed = self.changed.lock();
-        saved.filter(|record| !changed.contains_key(&record.task_id)).cloned().chain(changed.values().cloned()).collect()
+        saved
+            .filter(|record| !changed.contains_key(&record.task_id))
+            .cloned()
+            .chain(changed.values().cloned())
+            .collect()
     }
 
     pub fn has_changed(&self, id: &TaskId) -> bool {
@@ -48,7 +57,7 @@ impl<'a> Turn<'a> {
         self.changed.lock().insert(record.task_id.clone(), record.clone());
     }
 
-    pub fn track(&self, record: &TaskRecord) -> Arc<Task> {
+    pub fn track(&self, record: &TaskRecord) -> Tracked {
         self.shared.subagents.track(record)
     }
 
@@ -67,12 +76,16 @@ impl<'a> Turn<'a> {
 
     /// The one task that a call names.
     pub fn target(&self, call: &Call<'_>) -> Option<TaskId> {
-        let args = Args::new(&call.call.args).ok().filter(|_| self.tool(call) != Some(Tool::Start))?;
+        let args =
+            Args::new(&call.call.args).ok().filter(|_| self.tool(call) != Some(Tool::Start))?;
         Some(tools::named_task(self, &args).ok()?.task_id.clone())
     }
 
     /// Each pending call's command, with the call's place.
-    pub fn run(self, end_wait: impl Future<Output = ()> + Send + 'a) -> impl Stream<Item = (usize, Command)> + Send + 'a {
+    pub fn run(
+        self,
+        end_wait: impl Future<Output = ()> + Send + 'a,
+    ) -> impl Stream<Item = (usize, Command)> + Send + 'a {
         async_stream::stream! {
             let (turn, end_wait) = (&self, end_wait.boxed().shared());
             let mut calls = turn.conversation.last_calls();
@@ -106,15 +119,25 @@ impl<'a> Turn<'a> {
         }
     }
 
-    pub async fn call(&self, call: &Call<'_>, later: &[Call<'_>], end_wait: impl Future<Output = ()>) -> Command {
+    pub async fn call(
+        &self,
+        call: &Call<'_>,
+        later: &[Call<'_>],
+        end_wait: impl Future<Output = ()>,
+    ) -> Command {
         let replay = self.conversation.begin(call);
         let reply = async {
             let args = Args::new(&call.call.args)?;
             match self.tool(call) {
                 Some(Tool::Start) => tools::start::run(self, &args, call.key, replay).await,
                 Some(Tool::Check) => tools::check::run(self, &args).await,
-                Some(Tool::Update) => Box::pin(tools::update::run(self, &args, call.key, replay)).await,
-                Some(Tool::Cancel) => Box::pin(tools::cancel::run(self, &args, if replay { later } else { &[] })).await,
+                Some(Tool::Update) => {
+                    Box::pin(tools::update::run(self, &args, call.key, replay)).await
+                }
+                Some(Tool::Cancel) => {
+                    Box::pin(tools::cancel::run(self, &args, if replay { later } else { &[] }))
+                        .await
+                }
                 Some(Tool::List) => Box::pin(tools::list::run(self, &args)).await,
                 Some(Tool::Wait) => Box::pin(tools::wait::run(self, &args, end_wait)).await,
                 None => Err(Failure::new(format!("There is no tool `{}`.", call.call.name))),
@@ -131,7 +154,12 @@ impl<'a> Turn<'a> {
     /// Looks up the launches and updates that were cut off, and sends nothing.
     pub async fn settle(&self) -> Command {
         let is_cut_off = |message: &Message| Unanswered::Interrupted.marks(message);
-        let mut since_model = self.conversation.messages.iter().rev().take_while(|message| message.tool_calls.is_empty() && !message.is_reply());
+        let mut since_model = self
+            .conversation
+            .messages
+            .iter()
+            .rev()
+            .take_while(|message| message.tool_calls.is_empty() && !message.is_reply());
         if !since_model.any(is_cut_off) {
             return Command::default();
         }

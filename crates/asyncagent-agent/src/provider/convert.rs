@@ -28,7 +28,9 @@ pub fn request(request: ModelRequest<'_>, kind: AdapterKind) -> ChatRequest {
     let flush = |messages: &mut Vec<ChatMessage>, attachments: &mut Vec<ContentPart>| {
         if !attachments.is_empty() {
             let label = ContentPart::from_text("Attached to the tool results above:");
-            messages.push(ChatMessage::user(MessageContent::from_parts([vec![label], std::mem::take(attachments)].concat())));
+            messages.push(ChatMessage::user(MessageContent::from_parts(
+                [vec![label], std::mem::take(attachments)].concat(),
+            )));
         }
     };
     for message in request.messages {
@@ -37,7 +39,10 @@ pub fn request(request: ModelRequest<'_>, kind: AdapterKind) -> ChatRequest {
         }
         match &message.role {
             Role::Tool => {
-                let mut response = ToolResponse::new(message.tool_call_id.clone().unwrap_or_default(), message.text());
+                let mut response = ToolResponse::new(
+                    message.tool_call_id.clone().unwrap_or_default(),
+                    message.text(),
+                );
                 response.fn_name = message.name().map(Into::into);
                 messages.push(response.into());
                 attachments.extend(message.content.attachments().map(attachment));
@@ -45,8 +50,11 @@ pub fn request(request: ModelRequest<'_>, kind: AdapterKind) -> ChatRequest {
             Role::Ai => messages.extend(assistant(message, kind)),
             Role::System => messages.push(ChatMessage::system(message.text().into_owned())),
             Role::Human | Role::Other(_) => {
-                let text = Some(message.text()).filter(|text| !text.is_empty()).map(ContentPart::from_text);
-                let parts: Vec<_> = text.into_iter().chain(message.content.attachments().map(attachment)).collect();
+                let text = Some(message.text())
+                    .filter(|text| !text.is_empty())
+                    .map(ContentPart::from_text);
+                let parts: Vec<_> =
+                    text.into_iter().chain(message.content.attachments().map(attachment)).collect();
                 messages.push(ChatMessage::user(MessageContent::from_parts(parts)));
             }
         }
@@ -56,7 +64,9 @@ pub fn request(request: ModelRequest<'_>, kind: AdapterKind) -> ChatRequest {
     let mut chat = ChatRequest::new(messages);
     chat.system = Some(request.system.to_owned()).filter(|system| !system.is_empty());
     let tools = request.tools.iter().map(|tool| {
-        chat::Tool::new(tool.name.as_str()).with_description(&tool.description).with_schema(tool.parameters.clone())
+        chat::Tool::new(tool.name.as_str())
+            .with_description(&tool.description)
+            .with_schema(tool.parameters.clone())
     });
     chat.tools = Some(tools.collect::<Vec<_>>()).filter(|tools| !tools.is_empty());
     chat
@@ -65,7 +75,8 @@ pub fn request(request: ModelRequest<'_>, kind: AdapterKind) -> ChatRequest {
 /// `None` for a message with nothing in it, which providers refuse.
 fn assistant(message: &Message, kind: AdapterKind) -> Option<ChatMessage> {
     let saved = message.metadata(REASONING).and_then(|saved| Reasoning::deserialize(saved).ok());
-    let Reasoning { mut parts, signatures, .. } = saved.filter(|saved| saved.provider == kind.as_lower_str()).unwrap_or_default();
+    let Reasoning { mut parts, signatures, .. } =
+        saved.filter(|saved| saved.provider == kind.as_lower_str()).unwrap_or_default();
     let (reasoning, text) = (parts.len(), message.text());
     if !text.trim().is_empty() {
         parts.push(ContentPart::from_text(text));
@@ -83,15 +94,23 @@ fn assistant(message: &Message, kind: AdapterKind) -> Option<ChatMessage> {
 
 /// A block in LangChain's, OpenAI's, Anthropic's or MCP's shape. Any other is shown as its JSON.
 fn attachment(block: &Value) -> ContentPart {
-    let first = |pointers: &[&str]| pointers.iter().find_map(|pointer| block.pointer(pointer)?.as_str());
+    let first =
+        |pointers: &[&str]| pointers.iter().find_map(|pointer| block.pointer(pointer)?.as_str());
     let is_image = first(&["/type"]).is_some_and(|kind| kind.starts_with("image"));
-    let media_type = first(&["/mime_type", "/mimeType", "/source/media_type"]).or(is_image.then_some("image/png"));
+    let media_type = first(&["/mime_type", "/mimeType", "/source/media_type"])
+        .or(is_image.then_some("image/png"));
     let url = first(&["/url", "/image_url/url", "/image_url", "/source/url", "/file/file_data"]);
     let inline = url.and_then(|url| url.strip_prefix("data:")?.split_once(";base64,"));
-    match (inline.or(media_type.zip(first(&["/base64", "/data", "/source/data"]))), media_type.zip(url)) {
+    match (
+        inline.or(media_type.zip(first(&["/base64", "/data", "/source/data"]))),
+        media_type.zip(url),
+    ) {
         (Some((media_type, data)), _) => ContentPart::from_binary_base64(media_type, data, None),
         (None, Some((media_type, url))) => ContentPart::from_binary_url(media_type, url, None),
-        (None, None) => ContentPart::from_text(format!("Attachment: {}", block.to_string().replace('<', "\\u003c"))),
+        (None, None) => ContentPart::from_text(format!(
+            "Attachment: {}",
+            block.to_string().replace('<', "\\u003c")
+        )),
     }
 }
 
@@ -105,12 +124,18 @@ pub fn reply(end: StreamEnd, id: String, kind: AdapterKind) -> Message {
                 reasoning.signatures.push(call.thought_signatures);
                 // A call with no arguments streams none.
                 let empty = call.fn_arguments.is_null() || call.fn_arguments == "";
-                calls.push(ToolCall::new(call.call_id, call.fn_name, if empty { json!({}) } else { call.fn_arguments }));
+                calls.push(ToolCall::new(
+                    call.call_id,
+                    call.fn_name,
+                    if empty { json!({}) } else { call.fn_arguments },
+                ));
             }
             other => reasoning.parts.push(other),
         }
     }
-    if !calls.is_empty() && !reasoning.parts.iter().any(|part| matches!(part, ContentPart::ReasoningContent(_))) {
+    if !calls.is_empty()
+        && !reasoning.parts.iter().any(|part| matches!(part, ContentPart::ReasoningContent(_)))
+    {
         reasoning.parts.extend(end.captured_reasoning_content.map(ContentPart::ReasoningContent));
     }
 
@@ -124,7 +149,8 @@ pub fn reply(end: StreamEnd, id: String, kind: AdapterKind) -> Message {
     }
     let count = |tokens: Option<i32>| tokens.and_then(|tokens| tokens.try_into().ok()).unwrap_or(0);
     match end.captured_usage {
-        Some(usage) => message.with_usage(Usage::new(count(usage.prompt_tokens), count(usage.completion_tokens))),
+        Some(usage) => message
+            .with_usage(Usage::new(count(usage.prompt_tokens), count(usage.completion_tokens))),
         None => message,
     }
 }

@@ -34,13 +34,18 @@ impl Provider {
     /// A model named `provider:model`, such as `openai:NAME` or `ollama:NAME:TAG`.
     pub fn new(name: &str) -> Result<Self, ModelError> {
         const USUAL: &str = "openai, anthropic, gemini or ollama";
-        let parts = name.trim().split_once(':').map(|(provider, model)| (provider.trim(), model.trim()));
+        let parts =
+            name.trim().split_once(':').map(|(provider, model)| (provider.trim(), model.trim()));
         let Some((provider, model)) = parts.filter(|(_, model)| !model.is_empty()) else {
-            return Err(ModelError(format!("`{name}` isn't `provider:model`: put {USUAL} and a colon before the name")));
+            return Err(ModelError(format!(
+                "`{name}` isn't `provider:model`: put {USUAL} and a colon before the name"
+            )));
         };
-        let kind = AdapterKind::from_lower_str(&provider.to_lowercase())
-            .ok_or_else(|| ModelError(format!("there is no provider `{provider}`: use one such as {USUAL}")))?;
-        let client = genai::Client::builder().build().map_err(|error| ModelError(error.to_string()))?;
+        let kind = AdapterKind::from_lower_str(&provider.to_lowercase()).ok_or_else(|| {
+            ModelError(format!("there is no provider `{provider}`: use one such as {USUAL}"))
+        })?;
+        let client =
+            genai::Client::builder().build().map_err(|error| ModelError(error.to_string()))?;
         Ok(Self { client, model: ModelIden::new(kind, model), base_url: None, api_key: None })
     }
 
@@ -65,7 +70,8 @@ impl Provider {
     async fn attempt(&self, request: ModelRequest<'_>) -> Result<Message, Fault> {
         let mut target = self.client.resolve_service_target(self.model.clone()).await?;
         if let Some(url) = &self.base_url {
-            (target.endpoint, target.auth) = (Endpoint::from_owned(url.as_str()), AuthData::from_single("none"));
+            (target.endpoint, target.auth) =
+                (Endpoint::from_owned(url.as_str()), AuthData::from_single("none"));
         }
         target.auth = self.api_key.clone().unwrap_or(target.auth);
         let mut options = ChatOptions::default()
@@ -81,7 +87,11 @@ impl Provider {
             options = options.with_cache_control(CacheControl::Ephemeral);
         }
 
-        let mut events = self.client.exec_chat_stream(target, convert::request(request, kind), Some(&options)).await?.stream;
+        let mut events = self
+            .client
+            .exec_chat_stream(target, convert::request(request, kind), Some(&options))
+            .await?
+            .stream;
         let id = Uuid::now_v7().to_string();
         while let Some(event) = events.next().await {
             match event? {
@@ -108,22 +118,33 @@ impl From<genai::Error> for Fault {
         };
         let passing = match error.status() {
             Some(status) => matches!(status.as_u16(), 408 | 429 | 500..),
-            None => matches!(error, genai::Error::WebStream { .. } | genai::Error::ChatResponse { .. }),
+            None => {
+                matches!(error, genai::Error::WebStream { .. } | genai::Error::ChatResponse { .. })
+            }
         };
-        let seconds = error.headers().and_then(|headers| headers.get("retry-after")?.to_str().ok()?.parse().ok());
+        let seconds = error
+            .headers()
+            .and_then(|headers| headers.get("retry-after")?.to_str().ok()?.parse().ok());
         let text = match error {
             genai::Error::HttpError { status, body, .. } => format!("it answered {status}: {body}"),
             genai::Error::WebStream { cause, .. } => cause.clone(),
             other => other.to_string(),
         };
-        Self { text: text.chars().take(1_000).collect(), passing, retry_after: seconds.map(Duration::from_secs) }
+        Self {
+            text: text.chars().take(1_000).collect(),
+            passing,
+            retry_after: seconds.map(Duration::from_secs),
+        }
     }
 }
 
 #[async_trait]
 impl Model for Provider {
     async fn reply(&self, request: ModelRequest<'_>) -> Result<Message, ModelError> {
-        let backoff = ExponentialBuilder::new().with_min_delay(Duration::from_millis(500)).with_max_times(5).with_jitter();
+        let backoff = ExponentialBuilder::new()
+            .with_min_delay(Duration::from_millis(500))
+            .with_max_times(5)
+            .with_jitter();
         (|| self.attempt(request))
             .retry(backoff)
             .when(|fault| fault.passing)

@@ -47,7 +47,9 @@ pub async fn commit_forever(engine: Weak<Engine>, mut requests: mpsc::UnboundedR
         let Some(engine) = engine.upgrade() else { return };
         let (ops, rest): (Vec<_>, Vec<_>) = batch
             .drain(..)
-            .map(|Request { thread_id, op, offer, reply }| ((thread_id.clone(), op), (thread_id, offer, reply)))
+            .map(|Request { thread_id, op, offer, reply }| {
+                ((thread_id.clone(), op), (thread_id, offer, reply))
+            })
             .unzip();
         let outcomes = match engine.store.commit(ops, clock::now()).await {
             Ok(outcomes) => outcomes,

@@ -63,7 +63,8 @@ async fn dispatch(engine: &Engine, hosted: &Arc<Hosted>, need: Need) -> Result<(
 
     let more = threads.len() == room || claims.len() < threads.len();
     if need == Need::Run {
-        let left = |queued: usize| Some(if more { queued.saturating_sub(claims.len()).max(1) } else { 0 });
+        let left =
+            |queued: usize| Some(if more { queued.saturating_sub(claims.len()).max(1) } else { 0 });
         let _ = hosted.queued.fetch_update(Ordering::Relaxed, Ordering::Relaxed, left);
     }
     if more {

@@ -64,7 +64,8 @@ pub struct Events {
 
 impl Events {
     pub fn new() -> Self {
-        let feed = Feed { end: Cursor { feed: Uuid::new_v4(), position: 0 }, recent: VecDeque::new() };
+        let feed =
+            Feed { end: Cursor { feed: Uuid::new_v4(), position: 0 }, recent: VecDeque::new() };
         Self { threads: Mutex::default(), feed: watch::Sender::new(feed) }
     }
 
@@ -94,7 +95,11 @@ impl Events {
                     feed.recent.pop_front();
                 }
                 let (thread_id, run_id) = (thread_id.clone(), run.id.clone());
-                feed.recent.push_back(StatusChange { thread_id, run_id, status: run.status.clone() });
+                feed.recent.push_back(StatusChange {
+                    thread_id,
+                    run_id,
+                    status: run.status.clone(),
+                });
                 feed.end.position += 1;
             }
             feed.end != before
@@ -155,8 +160,13 @@ impl Changes {
     pub async fn next(&mut self) -> Option<StatusChange> {
         let cursor = self.cursor;
         let Ok(feed) = self.feed.wait_for(|feed| feed.end != cursor).await.map(|feed| {
-            let behind = feed.end.position.checked_sub(cursor.position).filter(|_| feed.end.feed == cursor.feed);
-            let place = behind.and_then(|behind| feed.recent.len().checked_sub(behind.try_into().ok()?));
+            let behind = feed
+                .end
+                .position
+                .checked_sub(cursor.position)
+                .filter(|_| feed.end.feed == cursor.feed);
+            let place =
+                behind.and_then(|behind| feed.recent.len().checked_sub(behind.try_into().ok()?));
             (feed.end, place.map(|place| feed.recent[place].clone()))
         }) else {
             return std::future::pending().await;

@@ -98,7 +98,11 @@ pub struct Slot {
 }
 
 impl Slot {
-    fn new(engine: &Engine, shared: OwnedSemaphorePermit, own: Option<OwnedSemaphorePermit>) -> Self {
+    fn new(
+        engine: &Engine,
+        shared: OwnedSemaphorePermit,
+        own: Option<OwnedSemaphorePermit>,
+    ) -> Self {
         Self { permits: Some((shared, own)), dispatch: engine.dispatch.clone() }
     }
 }

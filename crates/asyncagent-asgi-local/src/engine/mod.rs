@@ -60,7 +60,10 @@ impl Engine {
 
     pub fn graph(&self, graph_id: &str) -> Result<Arc<Hosted>, ServerError> {
         let hosted = self.graphs.read().get(graph_id).cloned();
-        hosted.ok_or_else(|| ServerError::NoGraph { graph_id: graph_id.into(), known: self.graph_ids() })
+        hosted.ok_or_else(|| ServerError::NoGraph {
+            graph_id: graph_id.into(),
+            known: self.graph_ids(),
+        })
     }
 
     pub fn graph_ids(&self) -> Vec<String> {

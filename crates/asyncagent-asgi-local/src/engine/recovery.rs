@@ -12,7 +12,10 @@ use std::{
 };
 
 use futures::future::join_all;
-use tokio::{sync::Notify, time::{sleep, timeout}};
+use tokio::{
+    sync::Notify,
+    time::{sleep, timeout},
+};
 
 use super::{Engine, outlast_store};
 use crate::{
@@ -55,7 +58,8 @@ async fn start_in_turn(engine: &Engine) -> Result<(), ServerError> {
     let mut suspects = Vec::new();
     for hosted in &graphs {
         let threads = engine.store.unclaimed(&hosted.id, Need::Suspect, usize::MAX).await?;
-        suspects.extend(threads.iter().filter_map(|thread| Some((thread.current.clone()?, hosted))));
+        suspects
+            .extend(threads.iter().filter_map(|thread| Some((thread.current.clone()?, hosted))));
     }
     suspects.sort_by_key(|(run, _)| Reverse((run.crashes, run.updated_at)));
     // The trial doubles with each crash, so that it ends up longer than the culprit takes.
@@ -65,8 +69,11 @@ async fn start_in_turn(engine: &Engine) -> Result<(), ServerError> {
     for (run, hosted) in suspects {
         let mut changes = engine.events.subscribe(&run.thread_id);
         let offer = hosted.offer(engine, hosted.slot(engine).await);
-        let op = Op::Claim { worker: offer.owner, graph_id: hosted.id.clone(), need: Need::Suspect };
-        if let Err(error @ ServerError::Store(_)) = engine.submit(&run.thread_id, op, Some(offer)).await {
+        let op =
+            Op::Claim { worker: offer.owner, graph_id: hosted.id.clone(), need: Need::Suspect };
+        if let Err(error @ ServerError::Store(_)) =
+            engine.submit(&run.thread_id, op, Some(offer)).await
+        {
             return Err(error);
         }
         let cleared = async {
@@ -106,7 +113,9 @@ pub async fn follow_forever(engine: Weak<Engine>, store: Arc<dyn Store>) {
             let read = outlast_store(|| async { Ok(store.thread(thread_id).await?) });
             let Ok(thread) = read.await else { return };
             if let Some(worker) = worker {
-                worker.stop_unless_owned_by(thread.as_ref().and_then(|thread| Some(thread.claim?.owner)));
+                worker.stop_unless_owned_by(
+                    thread.as_ref().and_then(|thread| Some(thread.claim?.owner)),
+                );
             }
             let runs = thread.iter().flat_map(|thread| thread.last.iter().chain(&thread.current));
             engine.events.publish(thread_id, runs);

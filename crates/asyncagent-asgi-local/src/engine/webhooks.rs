@@ -5,12 +5,12 @@ use std::{
     time::Duration,
 };
 
-use asyncagent_core::{clock, WebhookCall, WebhookError, WebhookSender};
+use asyncagent_core::{WebhookCall, WebhookError, WebhookSender, clock};
 use serde_json::{Value, json};
 use tokio::{sync::Notify, task::JoinSet, time::sleep};
 
 use super::{Engine, outlast_store};
-use crate::{Run, ServerError, assistant_id, store::Delivery};
+use crate::{Run, ServerError, assistant_id, langgraph_status, store::Delivery};
 
 /// How many calls may be under way at once.
 const IN_FLIGHT: usize = 256;
@@ -19,13 +19,19 @@ const MAX_ATTEMPTS: u32 = 35;
 /// After this long an attempt counts as lost with its process. Senders give up sooner.
 const LEASE: Duration = Duration::from_secs(20);
 
-pub async fn deliver_forever(engine: Weak<Engine>, sender: Arc<dyn WebhookSender>, due: Arc<Notify>) {
+pub async fn deliver_forever(
+    engine: Weak<Engine>,
+    sender: Arc<dyn WebhookSender>,
+    due: Arc<Notify>,
+) {
     let mut calls = JoinSet::new();
     loop {
         let Some(strong) = engine.upgrade() else { return };
         while calls.try_join_next().is_some() {}
         let room = IN_FLIGHT - calls.len();
-        let take = || async { Ok(strong.store.take_webhooks(clock::now(), clock::after(LEASE), room).await?) };
+        let take = || async {
+            Ok(strong.store.take_webhooks(clock::now(), clock::after(LEASE), room).await?)
+        };
         let Ok((taken, next_due)) = outlast_store(take).await else { return };
         for delivery in taken {
             calls.spawn(attempt(strong.clone(), sender.clone(), delivery));
@@ -42,12 +48,21 @@ pub async fn deliver_forever(engine: Weak<Engine>, sender: Arc<dyn WebhookSender
     }
 }
 
-async fn attempt(engine: Arc<Engine>, sender: Arc<dyn WebhookSender>, delivery: Delivery) -> Result<(), ServerError> {
+async fn attempt(
+    engine: Arc<Engine>,
+    sender: Arc<dyn WebhookSender>,
+    delivery: Delivery,
+) -> Result<(), ServerError> {
     let Delivery { id, run, attempts } = delivery;
     let mut retry_at = None;
     if let Some(webhook) = run.settings.webhook.clone() {
         let body = payload(&engine, &id, &run).await?;
-        let call = WebhookCall { id: id.clone(), url: webhook.url, allow_private: webhook.allow_private, body };
+        let call = WebhookCall {
+            id: id.clone(),
+            url: webhook.url,
+            allow_private: webhook.allow_private,
+            body,
+        };
         match sender.send(call).await {
             Ok(()) => {}
             Err(WebhookError::Failed(error)) if attempts < MAX_ATTEMPTS => {
@@ -55,7 +70,9 @@ async fn attempt(engine: Arc<Engine>, sender: Arc<dyn WebhookSender>, delivery: 
                 let seconds = 2_u64.saturating_pow(attempts - 1).min(3600);
                 retry_at = Some(clock::after(Duration::from_secs(seconds)));
             }
-            Err(error) => tracing::error!(run_id = %run.id, attempts, %error, "a webhook is given up"),
+            Err(error) => {
+                tracing::error!(run_id = %run.id, attempts, %error, "a webhook is given up")
+            }
         }
     }
     Ok(engine.store.settle_webhook(&id, retry_at).await?)
@@ -74,7 +91,7 @@ async fn payload(engine: &Engine, id: &str, run: &Run) -> Result<Value, ServerEr
         "thread_id": run.thread_id,
         "graph_id": run.graph_id,
         "assistant_id": assistant_id(&run.graph_id),
-        "status": run.langgraph_status(),
+        "status": langgraph_status(&run.status),
         "task_status": run.status,
         "metadata": run.settings.metadata,
         "error": run.error,

@@ -2,7 +2,7 @@
 
 use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
-use asyncagent_core::{clock, Message, RunId};
+use asyncagent_core::{Message, RunId, clock};
 use futures::FutureExt;
 use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
@@ -28,6 +28,8 @@ const STOP_GRACE: Duration = Duration::from_secs(5);
 pub struct Draft {
     /// The id that the message will have.
     pub message_id: String,
+    /// The position that it will have in the thread.
+    pub position: usize,
     /// The text.
     pub text: String,
 }
@@ -114,7 +116,9 @@ async fn work(
     messages: Option<Vec<Message>>,
 ) -> Result<(), ServerError> {
     let context = RunContext::load(engine, worker, thread, messages).await?;
-    let Some(run) = &thread.current else { return Box::pin(stand_by(engine, worker, thread, context)).await };
+    let Some(run) = &thread.current else {
+        return Box::pin(stand_by(engine, worker, thread, context)).await;
+    };
     let ending = run_graph(&worker.hosted, run, context).await;
     worker.slot.lock().take();
     let finish = || Op::Finish { owner: worker.owner, ending: ending.clone() };
@@ -122,12 +126,16 @@ async fn work(
 }
 
 async fn run_graph(hosted: &Hosted, run: &Run, context: RunContext) -> Ending {
-    let work = without_panic(async { hosted.graph.run(context).await });
+    let work = without_panic(async { hosted.graph.run(context.clone()).await });
     let outcome = match run.deadline() {
         None => work.await,
         Some(deadline) => match Box::pin(timeout(clock::until(deadline), work)).await {
             Ok(outcome) => outcome,
-            Err(_) => return Ending::Timeout,
+            Err(_) => {
+                // If the run was replaced meanwhile, its ending is refused as well.
+                let _ = Box::pin(context.save_draft()).await;
+                return Ending::Timeout;
+            }
         },
     };
     match outcome {
@@ -147,7 +155,8 @@ async fn stand_by(
     if thread.last.as_ref().is_some_and(|run| run.steps == 0 && run.input.is_empty()) {
         sleep(Duration::from_secs(1)).await;
     }
-    let outcome = without_panic(async { worker.hosted.graph.stand_by(context.clone()).await }).await;
+    let outcome =
+        without_panic(async { worker.hosted.graph.stand_by(context.clone()).await }).await;
     if let Err(error) = &outcome {
         tracing::error!(%error, "the graph failed while standing by");
     }
@@ -157,14 +166,23 @@ async fn stand_by(
     let wake = || {
         let offer = worker.hosted.try_offer_in_turn(engine);
         let next = offer.as_ref().map(|offer| offer.owner);
-        engine.submit(&thread.id, Op::Wake { owner: worker.owner, fresh_id: RunId::generate(), worker: next }, offer)
+        engine.submit(
+            &thread.id,
+            Op::Wake { owner: worker.owner, fresh_id: RunId::generate(), worker: next },
+            offer,
+        )
     };
     outlast_store(wake).await.map(drop)
 }
 
-async fn without_panic<T>(work: impl Future<Output = Result<T, GraphError>>) -> Result<T, GraphError> {
+async fn without_panic<T>(
+    work: impl Future<Output = Result<T, GraphError>>,
+) -> Result<T, GraphError> {
     AssertUnwindSafe(work).catch_unwind().await.unwrap_or_else(|panic| {
-        let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        let text = panic
+            .downcast_ref::<String>()
+            .map(String::as_str)
+            .or(panic.downcast_ref::<&str>().copied());
         Err(format!("the graph panicked: {}", text.unwrap_or("(no message)")).into())
     })
 }

@@ -1,0 +1,224 @@
+//! The test suite that every [`Store`] passes. It panics at the first fault.
+
+use std::time::Duration;
+
+use asyncagent_core::{
+    JsonMap, Lineage, Message, RunId, Status, ThreadId, Timestamp, clock,
+    conformance::{Behaviour, Suite},
+};
+use serde_json::{Value, json};
+
+pub use super::model::check_against_model;
+use super::{Change, Ending, Need, Op, Owner, Store};
+use crate::{
+    GraphError, NewRun, RunContext, RunQuery, Server, ServerError, SortBy, Step, ThreadQuery,
+    ThreadStatus, Webhook,
+};
+
+/// The graph that the client conformance suite needs.
+pub async fn behave(run: RunContext) -> Result<String, GraphError> {
+    match Behaviour::of(run.messages()) {
+        Behaviour::Fail(text) => Err(text.into()),
+        Behaviour::Ask(question) => {
+            Ok(format!("answer: {}", run.ask(question)?.as_str().unwrap_or_default()))
+        }
+        Behaviour::Reply(delay, text) => {
+            tokio::time::sleep(delay).await;
+            Ok(text)
+        }
+    }
+}
+
+/// Runs the suite. Each call of `open` gives a new connection to the same, at first empty, data.
+/// The connection before it has been closed.
+pub async fn check_store<S: Store>(mut open: impl AsyncFnMut() -> S) {
+    let store = open().await;
+    searches_filter_sort_and_page(&store).await;
+    contents_come_back_unchanged(&store).await;
+    a_batch_is_decided_in_order(&store).await;
+    let left_running = claims_are_exclusive_and_found_in_order(&store).await;
+    webhooks_are_leased_until_settled(&store).await;
+    assert_eq!(store.abandoned().await.unwrap(), []);
+    store.close().await;
+
+    let store = open().await;
+    let abandoned = store.abandoned().await.unwrap();
+    assert!(abandoned.iter().any(|thread| thread.id == left_running));
+    let server = Server::builder().store(store).start().await.unwrap();
+    server.register("worker", behave);
+    Suite::new(&server.client(), "worker").with_answer().with_find().with_search().run().await;
+    server.shutdown().await;
+}
+
+fn object(value: Value) -> JsonMap {
+    serde_json::from_value(value).unwrap()
+}
+
+async fn apply(store: &impl Store, id: &ThreadId, op: Op) -> Change {
+    store.commit(vec![(id.clone(), op)], clock::now()).await.unwrap().remove(0).unwrap()
+}
+
+fn create(run: NewRun, worker: Option<Owner>) -> Op {
+    Op::CreateRun { run: Box::new(run.creating_thread()), fresh_id: RunId::generate(), worker }
+}
+
+async fn searches_filter_sort_and_page(store: &impl Store) {
+    let ids: Vec<_> = (0..4).map(|n| ThreadId::from(format!("search-{n}"))).collect();
+    for (n, id) in ids.iter().enumerate() {
+        let metadata = object(
+            json!({Lineage::PARENT: format!("p{}", n % 2), "deep": {"n": n, "tags": ["a", "b"]}}),
+        );
+        apply(store, id, Op::CreateThread { metadata, exists_ok: false }).await;
+    }
+    apply(store, &ids[1], create(NewRun::new("searched", [Message::human("hi")]), None)).await;
+    apply(store, &ids[0], Op::PatchThread { metadata: object(json!({Lineage::PARENT: "p1"})) })
+        .await;
+
+    let all = ThreadQuery::default;
+    for (query, expected) in [
+        (all(), vec![0, 1, 3, 2]),
+        (
+            ThreadQuery {
+                sort_by: SortBy::CreatedAt,
+                ascending: true,
+                offset: 1,
+                limit: Some(2),
+                ..all()
+            },
+            vec![1, 2],
+        ),
+        (ThreadQuery { sort_by: SortBy::Id, ..all() }, vec![3, 2, 1, 0]),
+        (ThreadQuery::children_of(&"p1".into()), vec![0, 1, 3]),
+        (ThreadQuery::children_of(&"p0".into()), vec![2]),
+        (
+            ThreadQuery { metadata: object(json!({"deep": {"n": 3, "tags": ["b"]}})), ..all() },
+            vec![3],
+        ),
+        (ThreadQuery { metadata: object(json!({"graph_id": "searched"})), ..all() }, vec![1]),
+        (ThreadQuery { status: Some(ThreadStatus::Busy), ..all() }, vec![1]),
+        (
+            ThreadQuery { ids: Some(vec![ids[2].clone(), "none".into(), ids[2].clone()]), ..all() },
+            vec![2],
+        ),
+        (ThreadQuery { updated_before: Some(Timestamp::UNIX_EPOCH), ..all() }, vec![]),
+    ] {
+        let found: Vec<_> =
+            store.search(&query).await.unwrap().iter().map(|thread| thread.id.clone()).collect();
+        assert_eq!(
+            found,
+            expected.iter().map(|&n: &usize| ids[n].clone()).collect::<Vec<_>>(),
+            "{query:?}"
+        );
+        assert_eq!(
+            store.count(&query).await.unwrap(),
+            if query.limit.is_some() { 4 } else { expected.len() }
+        );
+    }
+}
+
+async fn contents_come_back_unchanged(store: &impl Store) {
+    let (id, owner) = (ThreadId::from("odd \0 ' id"), Owner { node: store.node(), epoch: 0 });
+    let odd = "nul \0, quote ' \" \\u0000, 世界 🦀 \u{ffff}";
+    let deep = (0..150).fold(json!(0.1 + 0.2), |inner, _| json!([inner]));
+    let run = apply(store, &id, create(NewRun::new("g", [Message::human(odd)]), Some(owner)))
+        .await
+        .subject
+        .unwrap();
+    let step = Step::from(odd)
+        .with_state("k", odd, json!(1))
+        .with_state("k", odd, json!(odd))
+        .with_state("k", "deep", deep.clone());
+    let thread =
+        apply(store, &id, Op::Finish { owner, ending: Ending::Success(step) }).await.thread;
+
+    assert_eq!(store.thread(&id).await.unwrap(), thread);
+    assert_eq!(
+        store.messages(&id, 0..usize::MAX).await.unwrap(),
+        [Message::human(odd), Message::ai(odd)]
+    );
+    assert_eq!(store.messages(&id, 1..2).await.unwrap(), [Message::ai(odd)]);
+    assert_eq!(json!(store.state(&id).await.unwrap()), json!({"k": {odd: odd, "deep": deep}}));
+    assert_eq!(store.run(None, &run.id).await.unwrap().unwrap().status, Status::Success);
+    assert_eq!(store.run(Some(&"other".into()), &run.id).await.unwrap(), None);
+
+    apply(store, &id, Op::DeleteThread { idle_before: None }).await;
+    apply(store, &id, Op::CreateThread { metadata: JsonMap::new(), exists_ok: false }).await;
+    assert_eq!(store.messages(&id, 0..9).await.unwrap(), []);
+    assert_eq!(store.state(&id).await.unwrap(), JsonMap::new());
+    assert_eq!(store.runs(&RunQuery::on(&id)).await.unwrap(), []);
+}
+
+async fn a_batch_is_decided_in_order(store: &impl Store) {
+    let launch = |id: &str| {
+        let mut run = NewRun::new("limited", [Message::human("hi")]);
+        (run.new_thread, run.max_tasks) =
+            (Some(Lineage::under(&"root".into(), None).to_metadata("a")), Some(2));
+        (ThreadId::from(id), create(run, None))
+    };
+    let cancel = ("one".into(), Op::Cancel { run_id: None, rollback: false });
+    let batch = vec![launch("one"), launch("two"), launch("three"), cancel, launch("four")];
+    let errors: Vec<_> =
+        store.commit(batch, clock::now()).await.unwrap().into_iter().map(Result::err).collect();
+    assert_eq!(
+        errors,
+        [None, None, Some(ServerError::Limit { name: "max_tasks", limit: 2 }), None, None]
+    );
+    assert_eq!(store.thread(&"three".into()).await.unwrap(), None);
+}
+
+async fn claims_are_exclusive_and_found_in_order(store: &impl Store) -> ThreadId {
+    let ids = ["z", "y", "x"].map(ThreadId::from);
+    for id in &ids {
+        apply(store, id, create(NewRun::new("queued", [Message::human("hi")]), None)).await;
+    }
+    let unclaimed = async || {
+        store
+            .unclaimed("queued", Need::Run, 2)
+            .await
+            .unwrap()
+            .iter()
+            .map(|thread| thread.id.clone())
+            .collect::<Vec<_>>()
+    };
+    assert_eq!(unclaimed().await, ids[..2]);
+    let claim = |epoch| Op::Claim {
+        worker: Owner { node: store.node(), epoch },
+        graph_id: "queued".into(),
+        need: Need::Run,
+    };
+    assert!(apply(store, &ids[0], claim(1)).await.dirty);
+    assert!(!apply(store, &ids[0], claim(2)).await.dirty);
+    assert_eq!(unclaimed().await, ids[1..]);
+
+    let save = |epoch| {
+        (
+            ids[0].clone(),
+            Op::Save { owner: Owner { node: store.node(), epoch }, write: 1, step: "once".into() },
+        )
+    };
+    let outcomes = store.commit(vec![save(2), save(1), save(1)], clock::now()).await.unwrap();
+    assert_eq!(outcomes[0].as_ref().err(), Some(&ServerError::Replaced));
+    assert_eq!(store.messages(&ids[0], 0..9).await.unwrap().len(), 2);
+    ids[0].clone()
+}
+
+async fn webhooks_are_leased_until_settled(store: &impl Store) {
+    let mut run = NewRun::new("hooked", [Message::human("hi")]);
+    run.settings.webhook =
+        Some(Webhook { url: "https://example.com".into(), allow_private: false });
+    apply(store, &"hooked".into(), create(run, None)).await;
+    apply(store, &"hooked".into(), Op::DeleteThread { idle_before: None }).await;
+
+    let [soon, later, latest] =
+        [1, 2, 3].map(|hours| clock::after(Duration::from_secs(hours * 3600)));
+    let (taken, next) = store.take_webhooks(clock::now(), later, 9).await.unwrap();
+    assert_eq!(
+        (taken.len(), taken[0].attempts, &taken[0].run.status, next),
+        (1, 1, &Status::Cancelled, Some(later))
+    );
+    assert_eq!(store.take_webhooks(soon, latest, 9).await.unwrap().0, []);
+    store.settle_webhook(&taken[0].id, Some(soon)).await.unwrap();
+    assert_eq!(store.take_webhooks(soon, latest, 9).await.unwrap().0[0].attempts, 2);
+    store.settle_webhook(&taken[0].id, None).await.unwrap();
+    assert_eq!(store.take_webhooks(latest, latest, 9).await.unwrap(), (Vec::new(), None));
+}

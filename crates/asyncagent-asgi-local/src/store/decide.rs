@@ -17,8 +17,10 @@ pub fn decide(id: &ThreadId, facts: Facts, op: Op, now: Timestamp) -> Result<Cha
     let Facts { thread, run: wanted, live_under_root } = facts;
     let Some(thread) = thread else { return create(id, op, live_under_root, now) };
     let wanted = op.wants_run().and_then(|id| thread.run(id).cloned()).or(wanted);
-    let unchanged = |subject| Ok(Change { thread: Some(thread.clone()), subject, ..Change::default() });
-    let held_by = |owner| thread.claim.filter(|claim| claim.owner == owner).ok_or(ServerError::Replaced);
+    let unchanged =
+        |subject| Ok(Change { thread: Some(thread.clone()), subject, ..Change::default() });
+    let held_by =
+        |owner| thread.claim.filter(|claim| claim.owner == owner).ok_or(ServerError::Replaced);
 
     let mut edit = Edit::new((*thread).clone(), now);
     match op {
@@ -77,7 +79,12 @@ pub fn decide(id: &ThreadId, facts: Facts, op: Op, now: Timestamp) -> Result<Cha
 }
 
 /// The operations that make sense for a thread that doesn't exist.
-fn create(id: &ThreadId, op: Op, live_under_root: usize, now: Timestamp) -> Result<Change, ServerError> {
+fn create(
+    id: &ThreadId,
+    op: Op,
+    live_under_root: usize,
+    now: Timestamp,
+) -> Result<Change, ServerError> {
     let missing = || ServerError::NoThread(id.clone());
     let new_thread = |metadata| Edit::new(Thread::new(id.clone(), metadata, now), now);
     match op {
@@ -104,7 +111,8 @@ struct Edit {
 
 impl Edit {
     fn new(thread: Thread, now: Timestamp) -> Self {
-        let change = Change { dirty: true, first_message: thread.message_count, ..Change::default() };
+        let change =
+            Change { dirty: true, first_message: thread.message_count, ..Change::default() };
         Self { thread, change, now }
     }
 
@@ -124,7 +132,11 @@ impl Edit {
 
     fn append(&mut self, messages: impl IntoIterator<Item = Message>) {
         for message in messages {
-            self.thread.open_calls.append(&mut self.change.messages, message, Unanswered::Interrupted);
+            self.thread.open_calls.append(
+                &mut self.change.messages,
+                message,
+                Unanswered::Interrupted,
+            );
         }
     }
 
@@ -135,7 +147,12 @@ impl Edit {
         }
     }
 
-    fn add_run(&mut self, new: NewRun, fresh_id: RunId, worker: Option<Owner>) -> Result<(), ServerError> {
+    fn add_run(
+        &mut self,
+        new: NewRun,
+        fresh_id: RunId,
+        worker: Option<Owner>,
+    ) -> Result<(), ServerError> {
         let mut run = Run {
             id: new.id.unwrap_or(fresh_id),
             thread_id: self.thread.id.clone(),
@@ -161,7 +178,8 @@ impl Edit {
             answered: false,
         };
         if let Some(answer) = new.answer {
-            let meant = |open: &&Question| answer.question_id.as_ref().is_none_or(|id| *id == open.id);
+            let meant =
+                |open: &&Question| answer.question_id.as_ref().is_none_or(|id| *id == open.id);
             let question = self.thread.question().filter(meant).ok_or(ServerError::NoQuestion)?;
             let asker = self.thread.latest().ok_or(ServerError::NoQuestion)?;
             continue_from(&mut run, asker);
@@ -170,7 +188,10 @@ impl Edit {
         match run.settings.strategy {
             Strategy::Reject if self.thread.current.is_some() => return Err(ServerError::Busy),
             Strategy::Enqueue if self.thread.queue.len() >= MAX_QUEUE => {
-                return Err(ServerError::Limit { name: "queued runs on one thread", limit: MAX_QUEUE });
+                return Err(ServerError::Limit {
+                    name: "queued runs on one thread",
+                    limit: MAX_QUEUE,
+                });
             }
             Strategy::Reject | Strategy::Enqueue => {}
             Strategy::Interrupt => self.cancel_all(),
@@ -178,7 +199,9 @@ impl Edit {
         }
 
         let Thread { queue, current, last, .. } = &mut self.thread;
-        if let Some(before) = queue.last_mut().map(|(run, _)| run).or(current.as_mut()).or(last.as_mut()) {
+        if let Some(before) =
+            queue.last_mut().map(|(run, _)| run).or(current.as_mut()).or(last.as_mut())
+        {
             let linked = Arc::make_mut(before);
             (linked.next_run, linked.answered) = (Some(run.id.clone()), !run.answers.is_empty());
             let before = before.clone();

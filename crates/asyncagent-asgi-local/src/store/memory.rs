@@ -97,7 +97,10 @@ impl Data {
         let facts = Facts {
             thread: before.clone(),
             run: op.wants_run().and_then(|run_id| entry?.run(run_id)),
-            live_under_root: op.wants_root().and_then(|root| self.live_under_root.get(root)).map_or(0, |n| *n),
+            live_under_root: op
+                .wants_root()
+                .and_then(|root| self.live_under_root.get(root))
+                .map_or(0, |n| *n),
         };
         let change = decide(&id, facts, op, now)?;
         if !change.dirty {
@@ -174,7 +177,9 @@ impl Data {
         let thread = |id| Some(self.threads.get::<ThreadId>(id)?.thread.clone());
         match (&query.ids, query.parent()) {
             (Some(ids), _) => ids.iter().filter_map(thread).collect(),
-            (None, Some(parent)) => self.children.get(parent).into_iter().flatten().filter_map(thread).collect(),
+            (None, Some(parent)) => {
+                self.children.get(parent).into_iter().flatten().filter_map(thread).collect()
+            }
             (None, None) => self.threads.values().map(|entry| entry.thread.clone()).collect(),
         }
     }
@@ -202,7 +207,11 @@ impl Store for MemoryStore {
         Ok(self.read(id, |entry| entry.thread.clone()))
     }
 
-    async fn run(&self, thread: Option<&ThreadId>, id: &RunId) -> Result<Option<Arc<Run>>, StoreError> {
+    async fn run(
+        &self,
+        thread: Option<&ThreadId>,
+        id: &RunId,
+    ) -> Result<Option<Arc<Run>>, StoreError> {
         Ok(match thread {
             Some(thread) => self.read(thread, |entry| entry.run(id)).flatten(),
             None => self.data.read().threads.values().find_map(|entry| entry.run(id)),
@@ -212,7 +221,9 @@ impl Store for MemoryStore {
     async fn runs(&self, query: &RunQuery) -> Result<Vec<Arc<Run>>, StoreError> {
         let mut runs = match &query.thread_id {
             Some(thread) => self.read(thread, |entry| entry.runs.clone()).unwrap_or_default(),
-            None => self.data.read().threads.values().flat_map(|entry| entry.runs.clone()).collect(),
+            None => {
+                self.data.read().threads.values().flat_map(|entry| entry.runs.clone()).collect()
+            }
         };
         if query.thread_id.is_none() {
             runs.sort_by_key(|run| (run.created_at, run.number));
@@ -221,7 +232,11 @@ impl Store for MemoryStore {
         Ok(matches.skip(query.offset).take(query.limit.unwrap_or(usize::MAX)).collect())
     }
 
-    async fn messages(&self, id: &ThreadId, range: Range<usize>) -> Result<Vec<Message>, StoreError> {
+    async fn messages(
+        &self,
+        id: &ThreadId,
+        range: Range<usize>,
+    ) -> Result<Vec<Message>, StoreError> {
         let slice = |entry: &Entry| {
             entry.messages.get(range.start..range.end.min(entry.messages.len())).map(<[_]>::to_vec)
         };
@@ -241,7 +256,12 @@ impl Store for MemoryStore {
         Ok(self.search(&ThreadQuery { offset: 0, limit: None, ..query.clone() }).await?.len())
     }
 
-    async fn unclaimed(&self, graph_id: &str, need: Need, limit: usize) -> Result<Vec<Arc<Thread>>, StoreError> {
+    async fn unclaimed(
+        &self,
+        graph_id: &str,
+        need: Need,
+        limit: usize,
+    ) -> Result<Vec<Arc<Thread>>, StoreError> {
         let data = self.data.read();
         let from = data.unclaimed.range((graph_id.into(), need, Timestamp::MIN, "".into())..);
         let alike = from.take_while(|entry| (&*entry.0, entry.1) == (graph_id, need));
@@ -251,7 +271,9 @@ impl Store for MemoryStore {
     async fn abandoned(&self) -> Result<Vec<Arc<Thread>>, StoreError> {
         let data = self.data.read();
         let threads = data.threads.values().map(|entry| &entry.thread);
-        let gone = |thread: &&Arc<Thread>| thread.claim.is_some_and(|claim| Some(claim.owner.node) != data.node);
+        let gone = |thread: &&Arc<Thread>| {
+            thread.claim.is_some_and(|claim| Some(claim.owner.node) != data.node)
+        };
         Ok(threads.filter(gone).cloned().collect())
     }
 
@@ -271,7 +293,11 @@ impl Store for MemoryStore {
         Ok((taken, data.due.first().map(|(due, _)| *due)))
     }
 
-    async fn settle_webhook(&self, id: &str, retry_at: Option<Timestamp>) -> Result<(), StoreError> {
+    async fn settle_webhook(
+        &self,
+        id: &str,
+        retry_at: Option<Timestamp>,
+    ) -> Result<(), StoreError> {
         let mut data = self.data.write();
         if let Some((delivery, due)) = data.unschedule(id).zip(retry_at) {
             data.schedule(delivery, due);

@@ -53,13 +53,21 @@ pub trait Store: Send + Sync + 'static {
     async fn thread(&self, id: &ThreadId) -> Result<Option<Arc<Thread>>, StoreError>;
 
     /// A run as of its last entry in [`Change::runs`], on the given thread or on any.
-    async fn run(&self, thread: Option<&ThreadId>, id: &RunId) -> Result<Option<Arc<Run>>, StoreError>;
+    async fn run(
+        &self,
+        thread: Option<&ThreadId>,
+        id: &RunId,
+    ) -> Result<Option<Arc<Run>>, StoreError>;
 
     /// The runs that match, newest first.
     async fn runs(&self, query: &RunQuery) -> Result<Vec<Arc<Run>>, StoreError>;
 
     /// Those of a thread's messages that lie in the range.
-    async fn messages(&self, id: &ThreadId, range: Range<usize>) -> Result<Vec<Message>, StoreError>;
+    async fn messages(
+        &self,
+        id: &ThreadId,
+        range: Range<usize>,
+    ) -> Result<Vec<Message>, StoreError>;
 
     /// A thread's state.
     async fn state(&self, id: &ThreadId) -> Result<JsonMap, StoreError>;
@@ -71,7 +79,12 @@ pub trait Store: Send + Sync + 'static {
     async fn count(&self, query: &ThreadQuery) -> Result<usize, StoreError>;
 
     /// Threads whose [`Thread::unmet_need`] is this, longest unchanged first.
-    async fn unclaimed(&self, graph_id: &str, need: Need, limit: usize) -> Result<Vec<Arc<Thread>>, StoreError>;
+    async fn unclaimed(
+        &self,
+        graph_id: &str,
+        need: Need,
+        limit: usize,
+    ) -> Result<Vec<Arc<Thread>>, StoreError>;
 
     /// The threads claimed by nodes that are gone.
     async fn abandoned(&self) -> Result<Vec<Arc<Thread>>, StoreError>;
@@ -86,7 +99,8 @@ pub trait Store: Send + Sync + 'static {
     ) -> Result<(Vec<Delivery>, Option<Timestamp>), StoreError>;
 
     /// Makes a webhook due at another time or, with `None`, forgets it.
-    async fn settle_webhook(&self, id: &str, retry_at: Option<Timestamp>) -> Result<(), StoreError>;
+    async fn settle_webhook(&self, id: &str, retry_at: Option<Timestamp>)
+    -> Result<(), StoreError>;
 
     /// How often to look for abandoned work. `None` if no other process can use the store.
     fn sweep_interval(&self) -> Option<Duration> {

@@ -13,7 +13,9 @@ impl<'a> Args<'a> {
         let args = match args {
             Value::String(text) if text.trim().is_empty() => Cow::Owned(Value::Null),
             Value::String(text) => Cow::Owned(serde_json::from_str(text).map_err(|error| {
-                Failure::new(format!("The arguments aren't valid JSON ({error}). Send them again as an object."))
+                Failure::new(format!(
+                    "The arguments aren't valid JSON ({error}). Send them again as an object."
+                ))
             })?),
             _ => Cow::Borrowed(args),
         };
@@ -25,7 +27,9 @@ impl<'a> Args<'a> {
 
     /// The value under the first of these names that has one. Null and blank text count as none.
     fn get(&self, names: &[&str]) -> Option<&Value> {
-        let given = |value: &&Value| !value.is_null() && value.as_str().is_none_or(|text| !text.trim().is_empty());
+        let given = |value: &&Value| {
+            !value.is_null() && value.as_str().is_none_or(|text| !text.trim().is_empty())
+        };
         names.iter().filter_map(|name| self.0.get(name)).find(given)
     }
 
@@ -35,7 +39,8 @@ impl<'a> Args<'a> {
     }
 
     pub fn text(&self, names: &[&str]) -> Result<&str, Failure> {
-        let missing = || Failure::new(format!("`{}` is required, and must not be empty.", names[0]));
+        let missing =
+            || Failure::new(format!("`{}` is required, and must not be empty.", names[0]));
         self.optional_text(names)?.ok_or_else(missing)
     }
 
@@ -43,14 +48,17 @@ impl<'a> Args<'a> {
     pub fn choice<'w>(&self, name: &str, words: &[&'w str]) -> Result<Option<&'w str>, Failure> {
         let Some(given) = self.optional_text(&[name])? else { return Ok(None) };
         let word = words.iter().find(|word| word.eq_ignore_ascii_case(given.trim()));
-        word.map(|word| Some(*word)).ok_or_else(|| Failure::new(format!("`{name}` must be one of: {}.", words.join(", "))))
+        word.map(|word| Some(*word))
+            .ok_or_else(|| Failure::new(format!("`{name}` must be one of: {}.", words.join(", "))))
     }
 
     pub fn number(&self, name: &str) -> Result<Option<f64>, Failure> {
         let Some(value) = self.get(&[name]) else { return Ok(None) };
         let number = value.as_f64().or_else(|| value.as_str()?.trim().parse().ok());
         let number = number.filter(|number: &f64| number.is_finite() && *number >= 0.0);
-        number.map(Some).ok_or_else(|| Failure::new(format!("`{name}` must be a number, 0 or more.")))
+        number
+            .map(Some)
+            .ok_or_else(|| Failure::new(format!("`{name}` must be a number, 0 or more.")))
     }
 
     /// A list of strings, or one by itself.

@@ -22,9 +22,17 @@ pub async fn run(turn: &Turn<'_>, args: &Args<'_>, later: &[Call<'_>]) -> Result
 
     // If a later update of the same turn was taken, this cancel is done, and must not stop that.
     let is_update = |call: &&Call<'_>| call.call.name == turn.shared.names.update;
-    for update in later.iter().filter(is_update).filter(|call| turn.target(call).as_ref() == Some(&record.task_id)) {
+    for update in later
+        .iter()
+        .filter(is_update)
+        .filter(|call| turn.target(call).as_ref() == Some(&record.task_id))
+    {
         if task.landed(update.key).await == Ok(true) {
-            return reply(task.snapshot(), true, "It was stopped, and then took your next update.".into());
+            return reply(
+                task.snapshot(),
+                true,
+                "It was stopped, and then took your next update.".into(),
+            );
         }
     }
 
@@ -33,7 +41,11 @@ pub async fn run(turn: &Turn<'_>, args: &Args<'_>, later: &[Call<'_>]) -> Result
         false => Ok(()),
     };
     let mut snapshot = task.snapshot();
-    for outcome in snapshot.news().filter(|outcome| outcome.seen.status == Status::Cancelled).collect::<Vec<_>>() {
+    for outcome in snapshot
+        .news()
+        .filter(|outcome| outcome.seen.status == Status::Cancelled)
+        .collect::<Vec<_>>()
+    {
         snapshot.mark_reported(&outcome);
     }
     let note = match (&stopped, snapshot.record.status()) {

@@ -13,15 +13,24 @@ pub async fn run(turn: &Turn<'_>, args: &Args<'_>) -> Result<Reply, Failure> {
     let chosen = match args.optional_text(&["run_id"])?.map(str::trim) {
         None => None,
         Some(wanted) => {
-            let run = record.runs().iter().rfind(|run| run.run_id.as_ref().is_some_and(|id| id.as_str() == wanted));
-            Some(run.ok_or_else(|| Failure::new("The task has no such run. Leave `run_id` out for its latest."))?.key)
+            let run = record
+                .runs()
+                .iter()
+                .rfind(|run| run.run_id.as_ref().is_some_and(|id| id.as_str() == wanted));
+            Some(
+                run.ok_or_else(|| {
+                    Failure::new("The task has no such run. Leave `run_id` out for its latest.")
+                })?
+                .key,
+            )
         }
     };
     let task = turn.track(&record);
     refresh(slice::from_ref(&task), chosen.or(Some(record.latest().key)), LOOK_LIMIT).await;
 
     let mut snapshot = task.snapshot();
-    let run = chosen.and_then(|key| snapshot.record.run(key)).unwrap_or(snapshot.record.latest()).clone();
+    let run =
+        chosen.and_then(|key| snapshot.record.run(key)).unwrap_or(snapshot.record.latest()).clone();
     let report = Report::full(&turn.shared.names, &snapshot, &run, offset, PAGE);
     // A later page alone doesn't show the outcome.
     if let Some(outcome) = snapshot.outcome(&run).filter(|_| offset == 0) {

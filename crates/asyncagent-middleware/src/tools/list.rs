@@ -22,7 +22,8 @@ pub async fn run(turn: &Turn<'_>, args: &Args<'_>) -> Result<Reply, Failure> {
     let tasks: Vec<_> = saved.iter().map(|record| turn.track(record)).collect();
     refresh(&tasks, None, LOOK_LIMIT).await;
     let snapshots: Vec<_> = tasks.iter().map(|task| task.snapshot()).collect();
-    let changed = saved.iter().zip(&snapshots).filter(|(saved, snapshot)| differs(saved, &snapshot.record));
+    let changed =
+        saved.iter().zip(&snapshots).filter(|(saved, snapshot)| differs(saved, &snapshot.record));
     let mut records: Vec<_> = changed.map(|(_, snapshot)| snapshot.record.clone()).collect();
 
     let counted = |record: &TaskRecord| record.is_open() || turn.has_changed(&record.task_id);
@@ -36,11 +37,14 @@ pub async fn run(turn: &Turn<'_>, args: &Args<'_>) -> Result<Reply, Failure> {
 
     let mut remarks = Report::default();
     remarks.add("total", rows.len());
-    let order = |(record, _): &(&TaskRecord, _)| (record.status().is_terminal(), Reverse(record.created_at));
+    let order = |(record, _): &(&TaskRecord, _)| {
+        (record.status().is_terminal(), Reverse(record.created_at))
+    };
     if rows.len() > ROWS {
         rows.select_nth_unstable_by_key(ROWS, order);
         let mut left_out = BTreeMap::<&str, usize>::new();
-        rows.drain(ROWS..).for_each(|(record, _)| *left_out.entry(record.status().as_str()).or_default() += 1);
+        rows.drain(ROWS..)
+            .for_each(|(record, _)| *left_out.entry(record.status().as_str()).or_default() += 1);
         remarks.add("left_out", json!(left_out));
         remarks.add("note", format!("Only {ROWS} are shown: live ones first, then the newest. Narrow it with status_filter."));
     }
@@ -61,9 +65,13 @@ pub async fn run(turn: &Turn<'_>, args: &Args<'_>) -> Result<Reply, Failure> {
 }
 
 fn parse_filter(turn: &Turn<'_>, args: &Args<'_>) -> Result<Option<Status>, Failure> {
-    let word = args.optional_text(&["status_filter"])?.filter(|word| !word.trim().eq_ignore_ascii_case("all"));
+    let word = args
+        .optional_text(&["status_filter"])?
+        .filter(|word| !word.trim().eq_ignore_ascii_case("all"));
     let Some(status) = word.map(Status::from_wire) else { return Ok(None) };
-    if Status::KNOWN.contains(&status) || turn.conversation.tasks.open().any(|record| *record.status() == status) {
+    if Status::KNOWN.contains(&status)
+        || turn.conversation.tasks.open().any(|record| *record.status() == status)
+    {
         return Ok(Some(status));
     }
     let known: Vec<_> = Status::KNOWN.iter().map(ToString::to_string).collect();

@@ -26,9 +26,16 @@ pub fn named_task(turn: &Turn<'_>, args: &Args<'_>) -> Result<TaskRecord, Failur
 fn task_with_id(turn: &Turn<'_>, id: &str) -> Result<TaskRecord, Failure> {
     let id = id.trim();
     turn.record(id).or_else(|| turn.record(&id.to_lowercase())).ok_or_else(|| {
-        let open: Vec<_> = turn.conversation.tasks.open().take(5).map(|record| record.task_id.as_str()).collect();
-        let some = if open.is_empty() { String::new() } else { format!(" Open ones include {}.", open.join(", ")) };
+        let open: Vec<_> =
+            turn.conversation.tasks.open().take(5).map(|record| record.task_id.as_str()).collect();
+        let some = if open.is_empty() {
+            String::new()
+        } else {
+            format!(" Open ones include {}.", open.join(", "))
+        };
         let (id, list) = (shorten(id, 100), &turn.shared.names.list);
-        Failure::new(format!("This conversation has no task `{id}`. Give the whole id; {list} shows them.{some}"))
+        Failure::new(format!(
+            "This conversation has no task `{id}`. Give the whole id; {list} shows them.{some}"
+        ))
     })
 }

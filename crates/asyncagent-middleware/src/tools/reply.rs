@@ -21,11 +21,20 @@ impl Reply {
     /// About one run of one task.
     pub fn one(report: Report, record: &TaskRecord, run: &RunRecord) -> Self {
         let about = About::One(TaskMetadata::new(record, run));
-        Self { text: to_json(&report), attachments: report.attachments, about, records: vec![record.clone()] }
+        Self {
+            text: to_json(&report),
+            attachments: report.attachments,
+            about,
+            records: vec![record.clone()],
+        }
     }
 
     /// About several tasks, with remarks on them all.
-    pub fn several(remarks: Report, tasks: Vec<(Report, TaskMetadata)>, records: Vec<TaskRecord>) -> Self {
+    pub fn several(
+        remarks: Report,
+        tasks: Vec<(Report, TaskMetadata)>,
+        records: Vec<TaskRecord>,
+    ) -> Self {
         #[derive(Serialize)]
         struct Body<'a> {
             #[serde(flatten)]
@@ -40,7 +49,8 @@ impl Reply {
     }
 
     pub fn into_command(self, call: &ToolCall) -> Command {
-        let mut message = Message::tool(call, Content::with_attachments(self.text, self.attachments));
+        let mut message =
+            Message::tool(call, Content::with_attachments(self.text, self.attachments));
         match &self.about {
             About::One(task) => task.attach(&mut message),
             About::Several(tasks) => TaskMetadata::attach_all(tasks, &mut message),
@@ -80,6 +90,9 @@ impl Failure {
         if let Some(record) = &self.record {
             TaskMetadata::new(record, record.latest()).attach(&mut message);
         }
-        Command { messages: vec![message], tasks: self.record.into_iter().map(|record| *record).collect() }
+        Command {
+            messages: vec![message],
+            tasks: self.record.into_iter().map(|record| *record).collect(),
+        }
     }
 }

@@ -26,7 +26,8 @@ pub fn specs(names: &Names, subagents: &Subagents) -> Vec<ToolSpec> {
         let _ = write!(start, "\n- {}: {}{forks}", spec.name, spec.description);
     }
     let subagent_names: Vec<_> = subagents.all.iter().map(|subagent| &subagent.spec.name).collect();
-    let filters: Vec<_> = Status::KNOWN.iter().map(ToString::to_string).chain(["all".into()]).collect();
+    let filters: Vec<_> =
+        Status::KNOWN.iter().map(ToString::to_string).chain(["all".into()]).collect();
     let (id, ids) = (names.id.as_str(), format!("{}s", names.id));
     let text = |description: &str| json!({"type": "string", "description": description});
     let whole_id = json!({"type": "string"});

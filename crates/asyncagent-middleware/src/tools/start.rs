@@ -1,8 +1,8 @@
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use asyncagent_core::{
-    ClientError, Launch, Lineage, Location, Message, Mode, Origin, RunRecord, RunRequest, Status, TaskRecord, TaskRef,
-    ThreadId, Unanswered, Uuid, clock, mend,
+    ClientError, Launch, Lineage, Location, Message, Mode, Origin, RunRecord, RunRequest, Status,
+    TaskRecord, TaskRef, ThreadId, Unanswered, Uuid, clock, mend,
 };
 use futures::{
     FutureExt,
@@ -72,7 +72,12 @@ fn thread_for(key: Uuid) -> ThreadId {
     derive(key, b"thread").into()
 }
 
-pub async fn run(turn: &Turn<'_>, args: &Args<'_>, key: Uuid, replay: bool) -> Result<Reply, Failure> {
+pub async fn run(
+    turn: &Turn<'_>,
+    args: &Args<'_>,
+    key: Uuid,
+    replay: bool,
+) -> Result<Reply, Failure> {
     let (subagent, description) = parse(turn, args)?;
     let earlier = match replay {
         true => Box::pin(turn.shared.launches.find(subagent, key)).await.transpose(),
@@ -87,10 +92,16 @@ pub async fn run(turn: &Turn<'_>, args: &Args<'_>, key: Uuid, replay: bool) -> R
         }
     };
     let (record, note) = match outcome {
-        Ok(task) => (record(turn, subagent, description, key, Ok(task)), "Started. Its outcome will come to you; don't poll.".into()),
+        Ok(task) => (
+            record(turn, subagent, description, key, Ok(task)),
+            "Started. Its outcome will come to you; don't poll.".into(),
+        ),
         Err(ClientError::OutcomeUnknown { thread_id: Some(thread_id), cause }) => (
             record(turn, subagent, description, key, Err(thread_id)),
-            format!("It is unknown whether it started ({}). Don't start it again: you will be told.", shorten(&cause, 300)),
+            format!(
+                "It is unknown whether it started ({}). Don't start it again: you will be told.",
+                shorten(&cause, 300)
+            ),
         ),
         Err(ClientError::OutcomeUnknown { cause, .. }) => {
             return Err(Failure::new(format!(
@@ -120,30 +131,44 @@ pub async fn settle(turn: &Turn<'_>, args: &Args<'_>, key: Uuid) -> Option<TaskR
     Some(record(turn, subagent, description, key, task))
 }
 
-fn parse<'t, 'a>(turn: &'t Turn<'_>, args: &'a Args<'_>) -> Result<(&'t Subagent, &'a str), Failure> {
+fn parse<'t, 'a>(
+    turn: &'t Turn<'_>,
+    args: &'a Args<'_>,
+) -> Result<(&'t Subagent, &'a str), Failure> {
     let description = args.text(&["description"])?;
     let all = &turn.shared.subagents.all;
     let name = args.optional_text(&["subagent_type", "subagent_name"])?.map(str::trim);
     let chosen = match (name, &all[..]) {
         (None, [only]) => Some(only),
         (None, _) => None,
-        (Some(name), _) => {
-            turn.shared.subagents.named(name).or_else(|| all.iter().find(|known| known.spec.name.eq_ignore_ascii_case(name)))
-        }
+        (Some(name), _) => turn
+            .shared
+            .subagents
+            .named(name)
+            .or_else(|| all.iter().find(|known| known.spec.name.eq_ignore_ascii_case(name))),
     };
     chosen.map(|subagent| (subagent, description)).ok_or_else(|| {
         let names: Vec<_> = all.iter().map(|subagent| subagent.spec.name.as_str()).collect();
-        let problem = name.map_or("`subagent_type` is needed".into(), |name| format!("There is no subagent `{}`", shorten(name, 100)));
+        let problem = name.map_or("`subagent_type` is needed".into(), |name| {
+            format!("There is no subagent `{}`", shorten(name, 100))
+        });
         Failure::new(format!("{problem}. Choose one of: {}.", names.join(", ")))
     })
 }
 
-fn prepare(turn: &Turn<'_>, subagent: &Subagent, description: &str, key: Uuid) -> Result<Launch, Failure> {
+fn prepare(
+    turn: &Turn<'_>,
+    subagent: &Subagent,
+    description: &str,
+    key: Uuid,
+) -> Result<Launch, Failure> {
     let (conversation, spec) = (turn.conversation, &subagent.spec);
     let lineage = Lineage::under(&conversation.id, conversation.lineage.as_ref());
     if lineage.task_depth > turn.shared.max_depth {
         let limit = turn.shared.max_depth;
-        return Err(Failure::new(format!("Tasks may nest only {limit} deep (the limit `max_depth`). Do this work yourself.")));
+        return Err(Failure::new(format!(
+            "Tasks may nest only {limit} deep (the limit `max_depth`). Do this work yourself."
+        )));
     }
     let mut messages = match spec.mode {
         Mode::Isolated => Vec::new(),
@@ -153,12 +178,19 @@ fn prepare(turn: &Turn<'_>, subagent: &Subagent, description: &str, key: Uuid) -
     let mut run = RunRequest::with_key(key, spec.graph_id.as_str(), messages);
     (run.webhook, run.timeout) = (spec.webhook.clone(), spec.timeout);
     let mut launch = Launch::on(thread_for(key), turn.with_context(run, &subagent.location));
-    (launch.metadata, launch.max_tasks) = (lineage.to_metadata(&spec.name), Some(turn.shared.max_tasks));
+    (launch.metadata, launch.max_tasks) =
+        (lineage.to_metadata(&spec.name), Some(turn.shared.max_tasks));
     Ok(launch)
 }
 
 /// `task` is the confirmed run or, failing that, the thread where it may turn up.
-fn record(turn: &Turn<'_>, subagent: &Subagent, description: &str, key: Uuid, task: Result<TaskRef, ThreadId>) -> TaskRecord {
+fn record(
+    turn: &Turn<'_>,
+    subagent: &Subagent,
+    description: &str,
+    key: Uuid,
+    task: Result<TaskRef, ThreadId>,
+) -> TaskRecord {
     let now = clock::now();
     let mut run = RunRecord::new(0, key, now);
     let (mut task_id, thread_id) = match task {

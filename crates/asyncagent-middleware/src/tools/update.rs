@@ -7,7 +7,12 @@ use crate::{
     turn::Turn,
 };
 
-pub async fn run(turn: &Turn<'_>, args: &Args<'_>, key: Uuid, replay: bool) -> Result<Reply, Failure> {
+pub async fn run(
+    turn: &Turn<'_>,
+    args: &Args<'_>,
+    key: Uuid,
+    replay: bool,
+) -> Result<Reply, Failure> {
     let record = named_task(turn, args)?;
     let message = args.text(&["message"])?;
     let task = turn.track(&record);
@@ -15,7 +20,8 @@ pub async fn run(turn: &Turn<'_>, args: &Args<'_>, key: Uuid, replay: bool) -> R
         true => task.landed(key).await,
         false => Ok(false),
     };
-    let request = turn.with_context(task.request(key, vec![Message::human(message)]), &record.location);
+    let request =
+        turn.with_context(task.request(key, vec![Message::human(message)]), &record.location);
     let sent = match sent {
         Ok(true) => Ok(Sent::Delivered),
         Ok(false) => {
@@ -30,22 +36,38 @@ pub async fn run(turn: &Turn<'_>, args: &Args<'_>, key: Uuid, replay: bool) -> R
 
     let mut snapshot = task.snapshot();
     let note = match sent {
-        Ok(Sent::Delivered) if *snapshot.record.status() != Status::Pending => "The task now follows your message.".into(),
-        Ok(Sent::Delivered | Sent::Held(None)) => "Queued. It starts when the current run ends.".into(),
+        Ok(Sent::Delivered) if *snapshot.record.status() != Status::Pending => {
+            "The task now follows your message.".into()
+        }
+        Ok(Sent::Delivered | Sent::Held(None)) => {
+            "Queued. It starts when the current run ends.".into()
+        }
         Ok(Sent::Held(Some(why))) => {
-            format!("Kept, and sent once as soon as possible; don't repeat it. For now, {}.", shorten(&why.to_string(), 300))
+            format!(
+                "Kept, and sent once as soon as possible; don't repeat it. For now, {}.",
+                shorten(&why.to_string(), 300)
+            )
         }
         Err(error @ ClientError::OutcomeUnknown { .. }) => {
-            let text = format!("The outcome of this update is unknown ({error}). It was not sent again; check the task first.");
+            let text = format!(
+                "The outcome of this update is unknown ({error}). It was not sent again; check the task first."
+            );
             return Err(Failure::new(text).about(snapshot.record));
         }
-        Err(error) => return Err(Failure::new(format!("The update was not sent: {error}")).about(snapshot.record)),
+        Err(error) => {
+            return Err(
+                Failure::new(format!("The update was not sent: {error}")).about(snapshot.record)
+            );
+        }
     };
     let mut report = Report::brief(&turn.shared.names, &snapshot, snapshot.record.latest());
     report.add("note", note);
-    let dropped = snapshot.news().find(|outcome| outcome.seen.status == Status::Cancelled && outcome.seen.question.is_some());
+    let dropped = snapshot.news().find(|outcome| {
+        outcome.seen.status == Status::Cancelled && outcome.seen.question.is_some()
+    });
     if let Some(outcome) = dropped {
-        let question = outcome.seen.question.as_ref().map(|question| question.text()).unwrap_or_default();
+        let question =
+            outcome.seen.question.as_ref().map(|question| question.text()).unwrap_or_default();
         report.add("dropped_question", shorten(&question, 2_000));
         snapshot.mark_reported(&outcome);
     }
@@ -53,7 +75,10 @@ pub async fn run(turn: &Turn<'_>, args: &Args<'_>, key: Uuid, replay: bool) -> R
 }
 
 fn unknown(error: &ClientError) -> ClientError {
-    ClientError::OutcomeUnknown { thread_id: None, cause: format!("the call was cut off, and {error}") }
+    ClientError::OutcomeUnknown {
+        thread_id: None,
+        cause: format!("the call was cut off, and {error}"),
+    }
 }
 
 /// The record of a task whose update was cut off after it had been sent.

@@ -1,4 +1,4 @@
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use asyncagent_core::{Status, TaskRecord};
 use futures::future::join_all;
@@ -7,16 +7,22 @@ use super::{Args, Failure, Reply, task_with_id};
 use crate::{
     TaskMetadata,
     report::{Report, share},
-    tracking::{LOOK_LIMIT, Snapshot, Task, Waiter, refresh},
+    tracking::{LOOK_LIMIT, Snapshot, Waiter, refresh},
     turn::Turn,
 };
 
 const DEFAULT_SECONDS: f64 = 60.0;
 const MAX_SECONDS: f64 = 3600.0;
 
-pub async fn run(turn: &Turn<'_>, args: &Args<'_>, end_wait: impl Future<Output = ()>) -> Result<Reply, Failure> {
+pub async fn run(
+    turn: &Turn<'_>,
+    args: &Args<'_>,
+    end_wait: impl Future<Output = ()>,
+) -> Result<Reply, Failure> {
     let any = args.choice("until", &["all", "any"])? == Some("any");
-    let limit = Duration::from_secs_f64(args.number("timeout_seconds")?.unwrap_or(DEFAULT_SECONDS).min(MAX_SECONDS));
+    let limit = Duration::from_secs_f64(
+        args.number("timeout_seconds")?.unwrap_or(DEFAULT_SECONDS).min(MAX_SECONDS),
+    );
     let records = chosen(turn, args)?;
     let tasks: Vec<_> = records.iter().map(|record| turn.track(record)).collect();
 
@@ -24,10 +30,13 @@ pub async fn run(turn: &Turn<'_>, args: &Args<'_>, end_wait: impl Future<Output 
     let ended = async {
         // No watcher fetches a result that the model has had before.
         let closed = tasks.iter().zip(&records).filter(|(_, record)| !record.latest().is_open());
-        let fetches: Vec<_> =
-            closed.map(|(task, record)| refresh(std::slice::from_ref(task), Some(record.latest().key), LOOK_LIMIT)).collect();
+        let fetches: Vec<_> = closed
+            .map(|(task, record)| {
+                refresh(std::slice::from_ref(task), Some(record.latest().key), LOOK_LIMIT)
+            })
+            .collect();
         join_all(fetches).await;
-        let mut left: Vec<&Arc<Task>> = tasks.iter().collect();
+        let mut left: Vec<_> = tasks.iter().collect();
         loop {
             left.retain(|task| !task.read(has_outcome));
             if left.is_empty() || (any && left.len() < tasks.len()) {
@@ -54,20 +63,28 @@ pub async fn run(turn: &Turn<'_>, args: &Args<'_>, end_wait: impl Future<Output 
         _ if tasks.is_empty() => remarks.add("note", "There are no tasks to wait for."),
         (_, 0) => {}
         (why, left) => {
-            let text = format!("{} {left} still running. Nothing was cancelled.", why.unwrap_or_default());
+            let text =
+                format!("{} {left} still running. Nothing was cancelled.", why.unwrap_or_default());
             remarks.add("note", text.trim_start());
         }
     }
     let mut shown = Vec::new();
     for (task, snapshot) in tasks.iter().zip(&mut snapshots) {
         let run = snapshot.record.latest().clone();
-        shown.push((Report::full(&turn.shared.names, snapshot, &run, 0, share(done)), TaskMetadata::new(&snapshot.record, &run)));
+        shown.push((
+            Report::full(&turn.shared.names, snapshot, &run, 0, share(done)),
+            TaskMetadata::new(&snapshot.record, &run),
+        ));
         if let Some(outcome) = snapshot.outcome(&run) {
             snapshot.mark_reported(&outcome);
         }
         task.release(&snapshot.record);
     }
-    Ok(Reply::several(remarks, shown, snapshots.into_iter().map(|snapshot| snapshot.record).collect()))
+    Ok(Reply::several(
+        remarks,
+        shown,
+        snapshots.into_iter().map(|snapshot| snapshot.record).collect(),
+    ))
 }
 
 fn has_outcome(snapshot: &Snapshot) -> bool {
@@ -85,7 +102,10 @@ fn chosen(turn: &Turn<'_>, args: &Args<'_>) -> Result<Vec<TaskRecord>, Failure> 
         // A question that the model knows of would end every wait for `any` at once.
         let is_old_question = |record: &TaskRecord| {
             let known = !record.latest().reported_questions.is_empty();
-            known && turn.track(record).read(|snapshot| *snapshot.record.status() == Status::Waiting && snapshot.news().next().is_none())
+            known
+                && turn.track(record).read(|snapshot| {
+                    *snapshot.record.status() == Status::Waiting && snapshot.news().next().is_none()
+                })
         };
         if !records.iter().all(is_old_question) {
             records.retain(|record| !is_old_question(record));

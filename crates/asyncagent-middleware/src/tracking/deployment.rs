@@ -13,7 +13,7 @@ use tokio::{
     time::Instant,
 };
 
-use super::{LOOK_LIMIT, Task, looking, watcher};
+use super::{LOOK_LIMIT, Task, Tracked, looking, watcher};
 
 /// Owns a server's watcher, which stops when this is dropped.
 pub struct Deployment(Arc<Link>);
@@ -37,7 +37,12 @@ pub struct Roll {
 
 impl Deployment {
     pub fn new(client: Arc<dyn Client>) -> Arc<Self> {
-        let link = Link { client, features: OnceCell::new(), roll: Mutex::default(), attention: Notify::new() };
+        let link = Link {
+            client,
+            features: OnceCell::new(),
+            roll: Mutex::default(),
+            attention: Notify::new(),
+        };
         Arc::new(Self(Arc::new(link)))
     }
 
@@ -46,7 +51,11 @@ impl Deployment {
     }
 
     /// The task for this record, which is watched from now on if it is open.
-    pub fn track(&self, record: &TaskRecord, spec: Option<&Arc<AsyncSubAgent>>) -> Arc<Task> {
+    pub fn track(&self, record: &TaskRecord, spec: Option<&Arc<AsyncSubAgent>>) -> Tracked {
+        Tracked { task: self.task(record, spec), saved: record.clone() }
+    }
+
+    fn task(&self, record: &TaskRecord, spec: Option<&Arc<AsyncSubAgent>>) -> Arc<Task> {
         let mut roll = self.0.roll.lock();
         if let Some(task) = roll.tasks.get(&record.task_id).cloned() {
             self.0.ensure_watcher(&mut roll);
@@ -66,7 +75,8 @@ impl Deployment {
 
 impl Drop for Deployment {
     fn drop(&mut self) {
-        let roll = std::mem::replace(&mut *self.0.roll.lock(), Roll { closed: true, ..Roll::default() });
+        let roll =
+            std::mem::replace(&mut *self.0.roll.lock(), Roll { closed: true, ..Roll::default() });
         roll.watcher.iter().for_each(AbortHandle::abort);
     }
 }

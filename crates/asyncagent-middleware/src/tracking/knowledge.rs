@@ -37,7 +37,9 @@ impl Snapshot {
 
     /// The run's outcome, if it has one and it has been fetched.
     pub fn outcome(&self, run: &RunRecord) -> Option<Outcome> {
-        let seen = self.seen(run.key).filter(|seen| seen.status == run.status && !seen.status.is_working())?;
+        let seen = self
+            .seen(run.key)
+            .filter(|seen| seen.status == run.status && !seen.status.is_working())?;
         Some(Outcome { key: run.key, seen: seen.clone() })
     }
 
@@ -46,7 +48,10 @@ impl Snapshot {
         self.record.runs().iter().filter(|run| run.is_open()).filter_map(|run| {
             let outcome = self.outcome(run)?;
             // A question with a follow-up behind it is about to be dropped, and is told as that.
-            let asks_anew = || run.key == self.record.latest().key && !run.reported_questions.contains(question_id(&outcome));
+            let asks_anew = || {
+                run.key == self.record.latest().key
+                    && !run.reported_questions.contains(question_id(&outcome))
+            };
             (run.status.is_terminal() || asks_anew()).then_some(outcome)
         })
     }
@@ -66,7 +71,9 @@ impl Snapshot {
     }
 
     pub fn stale_for(&self) -> Duration {
-        self.stale.as_ref().map_or(Duration::ZERO, |(since, _)| clock::between(*since, clock::now()))
+        self.stale
+            .as_ref()
+            .map_or(Duration::ZERO, |(since, _)| clock::between(*since, clock::now()))
     }
 }
 
@@ -90,7 +97,14 @@ pub struct Knowledge {
 impl Knowledge {
     pub fn new(record: TaskRecord) -> Self {
         let snapshot = Snapshot { record, stale: None, seen: Vec::new() };
-        Self { snapshot, sending: false, untried: Vec::new(), overdue: None, planned: 0, applied: 0 }
+        Self {
+            snapshot,
+            sending: false,
+            untried: Vec::new(),
+            overdue: None,
+            planned: 0,
+            applied: 0,
+        }
     }
 
     pub fn record(&self) -> &TaskRecord {
@@ -118,7 +132,12 @@ impl Knowledge {
         });
         let probe = |(place, run): (usize, &RunRecord)| {
             let task = snapshot.record.reference(run.run_id.as_ref()?);
-            Some(Probe { task, key: run.key, order: self.planned, followed: Some(place) != last_sent })
+            Some(Probe {
+                task,
+                key: run.key,
+                order: self.planned,
+                followed: Some(place) != last_sent,
+            })
         };
         runs.filter_map(probe).collect()
     }
@@ -132,7 +151,9 @@ impl Knowledge {
         self.applied = probe.order;
         let seen = match answer {
             Ok(seen) => seen,
-            Err(error @ ClientError::NotFound(_)) => Observation::failure(format!("The task is lost: {error}.")),
+            Err(error @ ClientError::NotFound(_)) => {
+                Observation::failure(format!("The task is lost: {error}."))
+            }
             Err(error) => {
                 let since = self.snapshot.stale.take().map_or_else(clock::now, |(since, _)| since);
                 self.snapshot.stale = Some((since, error.to_string().into()));
@@ -158,13 +179,17 @@ impl Knowledge {
             return false;
         }
         // Our engine names a run after its key, so a replayed update then finds this record.
-        let key = next.as_str().parse().unwrap_or_else(|_| Uuid::new_v5(&Uuid::nil(), next.as_str().as_bytes()));
+        let key = next
+            .as_str()
+            .parse()
+            .unwrap_or_else(|_| Uuid::new_v5(&Uuid::nil(), next.as_str().as_bytes()));
         self.push_run(key, |run| (run.run_id, run.status) = (Some(next.clone()), Status::Running));
         true
     }
 
     pub fn push_run(&mut self, key: Uuid, fill: impl FnOnce(&mut RunRecord)) {
-        let mut run = RunRecord::new(self.record().latest().number.saturating_add(1), key, clock::now());
+        let mut run =
+            RunRecord::new(self.record().latest().number.saturating_add(1), key, clock::now());
         fill(&mut run);
         self.snapshot.record.merge_run(&run);
     }
@@ -175,13 +200,21 @@ impl Knowledge {
 
     /// Ends a run that was followed up, when its server can say no more about it.
     pub fn close_unseen(&mut self, key: Uuid) {
-        let Some(run) = self.record().run(key).filter(|run| self.snapshot.outcome(run).is_none() || !run.status.is_terminal())
+        let Some(run) = self
+            .record()
+            .run(key)
+            .filter(|run| self.snapshot.outcome(run).is_none() || !run.status.is_terminal())
         else {
             return;
         };
         let seen = match &run.status {
-            Status::Waiting => self.snapshot.seen(key).map_or(Observation::new(Status::Waiting), |seen| (**seen).clone()),
-            status if status.is_terminal() => unavailable(status, "a later run has replaced it on the server"),
+            Status::Waiting => self
+                .snapshot
+                .seen(key)
+                .map_or(Observation::new(Status::Waiting), |seen| (**seen).clone()),
+            status if status.is_terminal() => {
+                unavailable(status, "a later run has replaced it on the server")
+            }
             _ => Observation::new(Status::Cancelled),
         };
         self.set(key, seen);
@@ -192,13 +225,19 @@ impl Knowledge {
         let Some(run) = self.record().run(key) else { return };
         let later = self.record().runs().iter().filter(|later| later.number > run.number);
         let followed = later.clone().any(|later| later.run_id.is_some());
-        let asked = seen.status == Status::Waiting || (run.status == Status::Waiting && seen.next_run.is_some());
+        let asked = seen.status == Status::Waiting
+            || (run.status == Status::Waiting && seen.next_run.is_some());
         let mut superseded = false;
 
         if run.status.is_terminal() && run.status != seen.status {
             seen = match (&run.status, seen.status == Status::Waiting) {
-                (Status::Cancelled | Status::Timeout, _) | (_, true) => with_status(seen, &run.status),
-                _ => unavailable(&run.status, seen.error.as_deref().unwrap_or("the server no longer has it")),
+                (Status::Cancelled | Status::Timeout, _) | (_, true) => {
+                    with_status(seen, &run.status)
+                }
+                _ => unavailable(
+                    &run.status,
+                    seen.error.as_deref().unwrap_or("the server no longer has it"),
+                ),
             };
         } else if seen.answered || (asked && (followed || run.cancel_requested)) {
             superseded = seen.answered;
@@ -206,7 +245,9 @@ impl Knowledge {
             seen.status = Status::Cancelled;
         } else if seen.status == Status::Cancelled {
             match self.overdue.as_ref().filter(|(overdue, _)| *overdue == key) {
-                Some((_, text)) => (seen.status, seen.error) = (Status::Timeout, Some(text.clone())),
+                Some((_, text)) => {
+                    (seen.status, seen.error) = (Status::Timeout, Some(text.clone()))
+                }
                 None => superseded = later.count() > 0,
             }
         }

@@ -14,7 +14,7 @@ use asyncagent_core::ClientError;
 pub use deployment::Deployment;
 pub use knowledge::Snapshot;
 pub use operations::Sent;
-pub use task::{Task, Waiter, refresh};
+pub use task::{Task, Tracked, Waiter, refresh};
 
 /// How long a look at a server may hold up a tool. After that the status is stale.
 pub const LOOK_LIMIT: Duration = Duration::from_secs(10);
@@ -22,14 +22,24 @@ pub const LOOK_LIMIT: Duration = Duration::from_secs(10);
 const CALL_LIMIT: Duration = Duration::from_secs(120);
 
 /// Bounds a call that changes nothing.
-pub async fn looking<T>(limit: Duration, call: impl Future<Output = Result<T, ClientError>>) -> Result<T, ClientError> {
+pub async fn looking<T>(
+    limit: Duration,
+    call: impl Future<Output = Result<T, ClientError>>,
+) -> Result<T, ClientError> {
     let late = |_| Err(ClientError::Unreachable(format!("no answer in {limit:?}")));
     tokio::time::timeout(limit, call).await.unwrap_or_else(late)
 }
 
 /// Bounds a call that may make a run.
-pub async fn sending<T>(call: impl Future<Output = Result<T, ClientError>>) -> Result<T, ClientError> {
-    let late = |_| Err(ClientError::OutcomeUnknown { thread_id: None, cause: format!("no answer in {CALL_LIMIT:?}") });
+pub async fn sending<T>(
+    call: impl Future<Output = Result<T, ClientError>>,
+) -> Result<T, ClientError> {
+    let late = |_| {
+        Err(ClientError::OutcomeUnknown {
+            thread_id: None,
+            cause: format!("no answer in {CALL_LIMIT:?}"),
+        })
+    };
     tokio::time::timeout(CALL_LIMIT, call).await.unwrap_or_else(late)
 }
 
@@ -37,6 +47,9 @@ pub async fn sending<T>(call: impl Future<Output = Result<T, ClientError>>) -> R
 pub async fn detached<T: Send + 'static>(
     call: impl Future<Output = Result<T, ClientError>> + Send + 'static,
 ) -> Result<T, ClientError> {
-    let failed = |error: tokio::task::JoinError| ClientError::OutcomeUnknown { thread_id: None, cause: error.to_string() };
+    let failed = |error: tokio::task::JoinError| ClientError::OutcomeUnknown {
+        thread_id: None,
+        cause: error.to_string(),
+    };
     tokio::spawn(call).await.map_err(failed)?
 }

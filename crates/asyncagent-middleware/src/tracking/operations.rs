@@ -4,8 +4,8 @@
 use std::{sync::Arc, time::Duration};
 
 use asyncagent_core::{
-    ClientError, Location, Message, Observation, RunId, RunRecord, RunRequest, Status, TaskRef, Timestamp, UpdateStrategy, Uuid,
-    clock,
+    ClientError, Location, Message, Observation, RunId, RunRecord, RunRequest, Status, TaskRef,
+    Timestamp, UpdateStrategy, Uuid, clock,
 };
 use serde_json::Value;
 use tokio::time::{sleep, timeout};
@@ -28,7 +28,11 @@ pub enum Sent {
 impl Task {
     /// A request for one of this task's runs, with its subagent's settings.
     pub fn request(&self, key: Uuid, messages: Vec<Message>) -> RunRequest {
-        let mut request = RunRequest::with_key(key, self.read(|snapshot| snapshot.record.graph_id.clone()), messages);
+        let mut request = RunRequest::with_key(
+            key,
+            self.peek(|snapshot| snapshot.record.graph_id.clone()),
+            messages,
+        );
         if let Some(spec) = &self.spec {
             (request.strategy, request.timeout) = (spec.update_strategy, spec.timeout);
             request.webhook.clone_from(&spec.webhook);
@@ -41,21 +45,23 @@ impl Task {
     }
 
     fn find_run(&self, wanted: impl Fn(&RunRecord) -> bool) -> Option<RunRecord> {
-        self.read(|snapshot| snapshot.record.runs().iter().find(|run| wanted(run)).cloned())
+        self.peek(|snapshot| snapshot.record.runs().iter().find(|run| wanted(run)).cloned())
     }
 
     /// The last run that the server confirmed.
     fn last_sent(&self) -> Result<(Uuid, TaskRef), ClientError> {
-        self.read(|snapshot| {
+        self.peek(|snapshot| {
             let mut runs = snapshot.record.runs().iter().rev();
             runs.find_map(|run| Some((run.key, snapshot.record.reference(run.run_id.as_ref()?))))
         })
-        .ok_or_else(|| ClientError::Unreachable("it has not confirmed the task's launch yet".into()))
+        .ok_or_else(|| {
+            ClientError::Unreachable("it has not confirmed the task's launch yet".into())
+        })
     }
 
     /// The run that the server made for this key, if it made one.
     pub async fn find(&self, key: Uuid) -> Result<Option<RunId>, ClientError> {
-        let thread_id = self.read(|snapshot| snapshot.record.thread_id.clone());
+        let thread_id = self.peek(|snapshot| snapshot.record.thread_id.clone());
         looking(LOOK_LIMIT, self.link.client.find(&thread_id, key)).await
     }
 
@@ -90,12 +96,14 @@ impl Task {
         let task = self.clone();
         detached(async move {
             let _changing = task.changing.lock().await;
-            let in_process = task.read(|snapshot| snapshot.record.location == Location::InProcess);
+            let in_process = task.peek(|snapshot| snapshot.record.location == Location::InProcess);
             let held = match task.send(request.clone()).await {
                 Ok(true) => return Ok(Sent::Delivered),
                 Ok(false) => None,
                 // Without a thread to look in, trying again could run it twice.
-                Err(error @ ClientError::OutcomeUnknown { thread_id: None, .. }) => return Err(error),
+                Err(error @ ClientError::OutcomeUnknown { thread_id: None, .. }) => {
+                    return Err(error);
+                }
                 Err(error) if error.is_transient() && !in_process => Some(error),
                 Err(error) => return Err(error),
             };
@@ -107,7 +115,9 @@ impl Task {
     /// Puts a follow-up in the record, for the watcher to send.
     pub fn hold(self: &Arc<Self>, request: &RunRequest, why: Option<ClientError>) -> Sent {
         self.learn(|knowledge| {
-            knowledge.push_run(request.key, |run| run.unsent = Some((request.strategy, request.text().into())));
+            knowledge.push_run(request.key, |run| {
+                run.unsent = Some((request.strategy, request.text().into()))
+            });
             if !matches!(why, Some(ClientError::OutcomeUnknown { .. })) {
                 knowledge.untried.push(request.key);
             }
@@ -148,13 +158,15 @@ impl Task {
         }
         self.learn(|knowledge| {
             knowledge.sending = false;
-            let asked = knowledge.record().run(before_key).is_some_and(|run| run.status == Status::Waiting);
+            let asked =
+                knowledge.record().run(before_key).is_some_and(|run| run.status == Status::Waiting);
             if sent.as_ref().is_ok_and(|run_id| asked || *run_id == before.run_id) {
                 knowledge.close_unseen(before_key);
             }
-            let replaced = knowledge.snapshot.seen(before_key).is_some_and(|seen| {
-                seen.status == Status::Cancelled && seen.question.is_none()
-            });
+            let replaced = knowledge
+                .snapshot
+                .seen(before_key)
+                .is_some_and(|seen| seen.status == Status::Cancelled && seen.question.is_none());
             knowledge.edit(before_key, |run| run.superseded |= replaced && sent.is_ok());
         });
         self.watch();
@@ -162,12 +174,21 @@ impl Task {
     }
 
     /// Passes on a person's answer to the open question.
-    pub async fn answer(self: &Arc<Self>, answer: Value, request: RunRequest) -> Result<(), ClientError> {
+    pub async fn answer(
+        self: &Arc<Self>,
+        answer: Value,
+        request: RunRequest,
+    ) -> Result<(), ClientError> {
         let task = self.clone();
         detached(async move {
             let _changing = task.changing.lock().await;
             let (asker_key, asker) = task.last_sent()?;
-            task.follow(request.key, Status::Running, task.link.client.answer(&asker, answer, request)).await?;
+            task.follow(
+                request.key,
+                Status::Running,
+                task.link.client.answer(&asker, answer, request),
+            )
+            .await?;
             task.learn(|knowledge| knowledge.edit(asker_key, |run| run.superseded = true));
             Ok(())
         })
@@ -234,7 +255,10 @@ impl Task {
     }
 
     fn has_chores(&self) -> bool {
-        self.find_run(|run| !run.status.is_terminal() && (run.run_id.is_none() || run.cancel_requested)).is_some()
+        self.find_run(|run| {
+            !run.status.is_terminal() && (run.run_id.is_none() || run.cancel_requested)
+        })
+        .is_some()
     }
 
     /// Starts whatever is due, in the background. Returns whether to come back soon.
@@ -281,14 +305,21 @@ impl Task {
 
     /// Settles a launch whose reply was lost.
     async fn confirm_launch(self: &Arc<Self>) -> Result<(), ClientError> {
-        let unconfirmed = |run: &RunRecord| run.number == 0 && run.run_id.is_none() && !run.status.is_terminal();
+        let unconfirmed =
+            |run: &RunRecord| run.number == 0 && run.run_id.is_none() && !run.status.is_terminal();
         let Some(launch) = self.find_run(unconfirmed) else { return Ok(()) };
         let overdue = clock::between(launch.requested_at, clock::now()) > ARRIVAL_LIMIT;
         let failure = match self.find(launch.key).await {
             Ok(Some(run_id)) => return Ok(self.confirm(launch.key, run_id, Status::Running)),
             Ok(None) if overdue => "The launch never reached the server. Start the task again.",
-            Err(ClientError::Unsupported(_)) => "It is unknown whether the launch reached the server.",
-            Ok(None) => return Err(ClientError::Unreachable("it has not confirmed the task's launch yet".into())),
+            Err(ClientError::Unsupported(_)) => {
+                "It is unknown whether the launch reached the server."
+            }
+            Ok(None) => {
+                return Err(ClientError::Unreachable(
+                    "it has not confirmed the task's launch yet".into(),
+                ));
+            }
             Err(error) => return Err(error),
         };
         self.learn(|knowledge| knowledge.set(launch.key, Observation::failure(failure)));
@@ -312,7 +343,9 @@ impl Task {
         });
         if ended.await.is_err() {
             let mut seen = Observation::new(Status::Timeout);
-            seen.error = Some(format!("it passed its timeout of {limit:?}, and its server did not confirm the stop"));
+            seen.error = Some(format!(
+                "it passed its timeout of {limit:?}, and its server did not confirm the stop"
+            ));
             self.learn(|knowledge| knowledge.set(key, seen));
         }
         Ok(())
@@ -348,10 +381,14 @@ impl Task {
                 return Err(error);
             }
             Err(error) if error.is_transient() => return Err(error),
-            Err(ClientError::Unsupported(_)) => "It is unknown whether this follow-up was sent".to_owned(),
+            Err(ClientError::Unsupported(_)) => {
+                "It is unknown whether this follow-up was sent".to_owned()
+            }
             Err(error) => format!("This follow-up could not be sent ({error})"),
         };
-        self.learn(|knowledge| knowledge.set(key, Observation::failure(format!("{failure}: {text}"))));
+        self.learn(|knowledge| {
+            knowledge.set(key, Observation::failure(format!("{failure}: {text}")))
+        });
         Ok(())
     }
 }

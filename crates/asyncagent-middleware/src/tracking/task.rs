@@ -1,4 +1,5 @@
 use std::{
+    borrow::Borrow,
     sync::{Arc, Weak},
     time::Duration,
 };
@@ -26,7 +27,11 @@ pub struct Task {
 }
 
 impl Task {
-    pub(super) fn new(record: &TaskRecord, spec: Option<&Arc<AsyncSubAgent>>, link: Arc<Link>) -> Self {
+    pub(super) fn new(
+        record: &TaskRecord,
+        spec: Option<&Arc<AsyncSubAgent>>,
+        link: Arc<Link>,
+    ) -> Self {
         Self {
             id: record.task_id.clone(),
             spec: spec.cloned(),
@@ -39,11 +44,7 @@ impl Task {
         }
     }
 
-    pub fn snapshot(&self) -> Snapshot {
-        self.read(Snapshot::clone)
-    }
-
-    pub fn read<T>(&self, read: impl FnOnce(&Snapshot) -> T) -> T {
+    pub(super) fn peek<T>(&self, read: impl FnOnce(&Snapshot) -> T) -> T {
         read(&self.knowledge.lock().snapshot)
     }
 
@@ -57,7 +58,9 @@ impl Task {
 
     pub(super) fn learn<T>(&self, change: impl FnOnce(&mut Knowledge) -> T) -> T {
         let result = change(&mut self.knowledge.lock());
-        self.waiters.lock().retain(|waiter| waiter.upgrade().inspect(|waiter| waiter.notify_one()).is_some());
+        self.waiters
+            .lock()
+            .retain(|waiter| waiter.upgrade().inspect(|waiter| waiter.notify_one()).is_some());
         result
     }
 
@@ -70,11 +73,44 @@ impl Task {
     }
 }
 
+/// A task as one copy of its conversation sees it. Copies differ in what they have been told.
+#[derive(Clone)]
+pub struct Tracked {
+    pub(super) task: Arc<Task>,
+    pub(super) saved: TaskRecord,
+}
+
+impl Tracked {
+    pub fn snapshot(&self) -> Snapshot {
+        self.read(Snapshot::clone)
+    }
+
+    pub fn read<T>(&self, read: impl FnOnce(&Snapshot) -> T) -> T {
+        let mut knowledge = self.task.knowledge.lock();
+        knowledge.absorb(&self.saved);
+        read(&knowledge.snapshot)
+    }
+}
+
+impl std::ops::Deref for Tracked {
+    type Target = Arc<Task>;
+
+    fn deref(&self) -> &Arc<Task> {
+        &self.task
+    }
+}
+
+impl Borrow<Arc<Task>> for Tracked {
+    fn borrow(&self) -> &Arc<Task> {
+        &self.task
+    }
+}
+
 /// Waits for news of any of a set of tasks.
 pub struct Waiter(Arc<Notify>);
 
 impl Waiter {
-    pub fn on(tasks: &[Arc<Task>]) -> Self {
+    pub fn on(tasks: &[Tracked]) -> Self {
         let signal = Arc::new(Notify::new());
         for task in tasks {
             let mut waiters = task.waiters.lock();
@@ -90,9 +126,10 @@ impl Waiter {
 }
 
 /// Asks the servers about these tasks' open runs, and the run `also`, in one batch a server.
-pub async fn refresh(tasks: &[Arc<Task>], also: Option<Uuid>, limit: Duration) {
+pub async fn refresh(tasks: &[impl Borrow<Arc<Task>>], also: Option<Uuid>, limit: Duration) {
     let mut servers: Vec<Vec<&Arc<Task>>> = Vec::new();
     for task in tasks {
+        let task: &Arc<Task> = task.borrow();
         match servers.iter_mut().find(|batch| Arc::ptr_eq(&batch[0].link, &task.link)) {
             Some(batch) => batch.push(task),
             None => servers.push(vec![task]),
@@ -114,7 +151,13 @@ async fn refresh_on_one_server(mut tasks: Vec<&Arc<Task>>, also: Option<Uuid>, l
         }
         let runs: Vec<_> = probes.iter().map(|(_, probe)| probe.task.clone()).collect();
         let limit = deadline.saturating_duration_since(Instant::now());
-        let answers = looking(limit, async { Ok(link.client.check_many(&runs).await) }).await;
+        let ask = async {
+            Ok(match (&runs[..], also) {
+                ([run], Some(_)) => vec![link.client.check(run).await],
+                _ => link.client.check_many(&runs).await,
+            })
+        };
+        let answers = looking(limit, ask).await;
         let answers = answers.unwrap_or_else(|error: ClientError| vec![Err(error); runs.len()]);
         for ((task, probe), answer) in probes.into_iter().zip(answers) {
             if task.learn(|knowledge| knowledge.observe(&probe, answer)) {

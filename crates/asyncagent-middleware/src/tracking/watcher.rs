@@ -73,11 +73,13 @@ pub async fn watch(link: Arc<Link>) {
         refresh(&tasks, None, BATCH_LIMIT).await;
         let mut again = !matches!(push, Push::Connected(_));
         for task in &tasks {
-            again |= task.tend() | task.read(|snapshot| snapshot.stale.is_some());
+            again |= task.tend() | task.peek(|snapshot| snapshot.stale.is_some());
         }
         if again {
             // However many tasks there are, polling leaves the server alone most of the time.
-            poll_at.get_or_insert(Instant::now() + interval.max((began.elapsed() * 4).min(BATCH_LIMIT / 4)));
+            poll_at.get_or_insert(
+                Instant::now() + interval.max((began.elapsed() * 4).min(BATCH_LIMIT / 4)),
+            );
         }
     }
 }
@@ -111,7 +113,8 @@ fn take_due(link: &Link, everything: bool) -> Vec<Arc<Task>> {
 fn sweep(link: &Link) -> bool {
     let mut roll = link.roll.lock();
     roll.tasks.retain(|_, task| {
-        let limit = if task.read(|snapshot| snapshot.record.is_open()) { UNUSED_LIMIT } else { SWEEP };
+        let limit =
+            if task.peek(|snapshot| snapshot.record.is_open()) { UNUSED_LIMIT } else { SWEEP };
         Arc::strong_count(task) > 1 || task.used_at.lock().elapsed() < limit || task.has_duties()
     });
     if roll.tasks.is_empty() {

@@ -1,0 +1,197 @@
+//! Runs in one process, on paused time.
+
+mod common;
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::SeqCst},
+    },
+    time::Duration,
+};
+
+use asyncagent_asgi_local::{store::conformance::behave, *};
+use asyncagent_core::{Message, Status};
+use common::*;
+use parking_lot::Mutex;
+use tracing::{Instrument, span};
+use tracing_subscriber::{Layer, layer, prelude::*, registry::LookupSpan};
+
+async fn server_with(builder: ServerBuilder) -> Server {
+    let server = builder.start().await.unwrap();
+    server.register("worker", behave);
+    server
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_replaced_run_writes_nothing_when_its_work_returns() {
+    let server = server_with(Server::builder()).await;
+    let (late, mut outcome) = tokio::sync::mpsc::unbounded_channel();
+    server.register("slow", move |run: RunContext| {
+        let late = late.clone();
+        let work = tokio::spawn(async move {
+            pass(10).await;
+            late.send(run.save("A's answer").await).unwrap();
+        });
+        async { Ok(work.await?) }
+    });
+    let a = start(&server, say("slow", "A")).await;
+    pass(1).await;
+    let b = server
+        .create_run(&a.thread_id, say("worker", "B").with_strategy(Strategy::Interrupt))
+        .await
+        .unwrap();
+
+    assert_eq!(outcome.recv().await, Some(Err(ServerError::Replaced)));
+    assert_eq!(texts(&server, &b).await, ["A", "B", "A | B"]);
+    assert_eq!(ended(&server, &a).await.status, Status::Cancelled);
+}
+
+#[tokio::test(start_paused = true)]
+async fn cancel_stops_the_work_for_good() {
+    let (server, count) = (Server::start().await, Arc::new(AtomicUsize::new(0)));
+    let counter = count.clone();
+    server.register("counter", move |_: RunContext| {
+        let counter = counter.clone();
+        async move {
+            while counter.fetch_add(1, SeqCst) < 100 {
+                pass(2).await;
+            }
+            Ok("done")
+        }
+    });
+    let run = start(&server, say("counter", "go")).await;
+    pass(5).await;
+    server.cancel_thread(&run.thread_id).await.unwrap();
+    pass(1000).await;
+    assert_eq!((count.load(SeqCst), &ended(&server, &run).await.status), (3, &Status::Cancelled));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_panic_fails_only_its_own_run() {
+    let server = server_with(Server::builder().max_running(1)).await;
+    server.register("broken", |run: RunContext| async move { Ok(run.messages()[7].clone()) });
+    let (broken, fine) =
+        (start(&server, say("broken", "x")).await, start(&server, say("worker", "y")).await);
+    assert!(
+        ended(&server, &broken)
+            .await
+            .error
+            .as_ref()
+            .unwrap()
+            .contains("panicked: index out of bounds")
+    );
+    assert_eq!(ended(&server, &fine).await.status, Status::Success);
+}
+
+#[tokio::test(start_paused = true)]
+async fn runs_past_the_limit_wait_in_order_and_a_full_queue_refuses() {
+    let server = server_with(Server::builder().max_running(2).max_queued(3)).await;
+    let mut runs = Vec::new();
+    for _ in 0..5 {
+        runs.push(start(&server, say("worker", "sleep: 10")).await);
+        tokio::time::advance(Duration::from_millis(1)).await;
+    }
+    let refused = server.create_run(&"sixth".into(), say("worker", "x")).await;
+    assert_eq!(refused, Err(ServerError::Limit { name: "max_queued", limit: 3 }));
+    pass(11).await;
+    let mut statuses = Vec::new();
+    for run in &runs {
+        statuses.push(server.run(&run.thread_id, &run.id).await.unwrap().status.to_string());
+    }
+    assert_eq!(statuses, ["success", "success", "running", "running", "pending"]);
+    assert_eq!(ended(&server, &runs[4]).await.status, Status::Success);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_interrupt_keeps_the_input_of_runs_that_never_started() {
+    let server = server_with(Server::builder().max_running(1)).await;
+    start(&server, say("worker", "sleep: 5")).await;
+    let first = start(&server, say("worker", "one")).await;
+    server.create_run(&first.thread_id, say("worker", "two")).await.unwrap();
+    let last = server
+        .create_run(&first.thread_id, say("worker", "three").with_strategy(Strategy::Interrupt))
+        .await
+        .unwrap();
+    ended(&server, &last).await;
+    assert_eq!(texts(&server, &last).await, ["one", "two", "three", "one | two | three"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_graph_asks_twice_and_each_answer_is_taken_once() {
+    let server = Server::start().await;
+    server.register("asks", |run: RunContext| async move {
+        Ok(format!("{} {}", run.ask("first?")?, run.ask("second?")?))
+    });
+    let mut run = start(&server, say("asks", "go")).await;
+    for (question, answer) in [("first?", 1), ("second?", 2)] {
+        assert_eq!(ended(&server, &run).await.question.as_ref().unwrap().text(), question);
+        run = server.create_run(&run.thread_id, NewRun::answering("asks", answer)).await.unwrap();
+    }
+    ended(&server, &run).await;
+    assert_eq!(texts(&server, &run).await, ["go", "1 2"]);
+    assert_eq!(
+        server.create_run(&run.thread_id, NewRun::answering("asks", 3)).await,
+        Err(ServerError::NoQuestion)
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_timeout_keeps_the_text_that_was_being_streamed() {
+    let server = Server::start().await;
+    server.register("hangs", |run: RunContext| async move {
+        run.stream_text("m", "half a thou");
+        std::future::pending::<Result<(), GraphError>>().await
+    });
+    let mut run = say("hangs", "go");
+    run.settings.timeout = Some(Duration::from_secs(2));
+    let run = start(&server, run).await;
+    let seen = server.observe(&*ended(&server, &run).await).await.unwrap();
+    assert_eq!((seen.status, seen.result), (Status::Timeout, Some("half a thou".into())));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_run_starts_even_if_its_creator_is_dropped() {
+    let (server, thread) = (server_with(Server::builder()).await, "t".into());
+    assert!(futures::poll!(Box::pin(server.create_run(&thread, say("worker", "hi")))).is_pending());
+    pass(1).await;
+    assert_eq!(server.messages(&thread, 1..2).await.unwrap(), [Message::ai("hi")]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn prune_spares_what_is_recent_live_or_still_wanted() {
+    let server = server_with(Server::builder()).await;
+    let (old, asking) = (
+        start(&server, say("worker", "old")).await,
+        start(&server, say("worker", "ask: well?")).await,
+    );
+    let mut child = say("worker", "child");
+    child.new_thread = Some(ThreadQuery::children_of(&asking.thread_id).metadata);
+    start(&server, child).await;
+    pass(100).await;
+    start(&server, say("worker", "recent")).await;
+    assert_eq!(server.prune(Duration::from_secs(50)).await, Ok(1));
+    assert!(server.thread(&old.thread_id).await.is_err());
+}
+
+#[derive(Clone, Default)]
+struct Links(Arc<Mutex<Vec<[&'static str; 2]>>>);
+
+impl<S: tracing::Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Links {
+    fn on_follows_from(&self, span: &span::Id, cause: &span::Id, context: layer::Context<'_, S>) {
+        self.0.lock().push([span, cause].map(|id| context.span(id).unwrap().name()));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_runs_span_follows_from_its_callers_also_when_it_was_queued() {
+    let links = Links::default();
+    tracing_subscriber::registry().with(links.clone()).init();
+    let server = server_with(Server::builder().max_running(1)).await;
+    start(&server, say("worker", "sleep: 1")).await;
+    let run = async { start(&server, say("worker", "hi")).await }
+        .instrument(tracing::info_span!("supervisor"))
+        .await;
+    ended(&server, &run).await;
+    assert!(links.0.lock().contains(&["run", "supervisor"]));
+}

@@ -1,0 +1,219 @@
+//! The `langgraph` dialect with our server's additions, used when its `/info` announces them.
+
+use std::{
+    io,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
+};
+
+use asyncagent_core::{
+    Client, ClientError, Features, Hint, JsonMap, Launch, Observation, RunId, RunRequest, TaskRef,
+    ThreadId, Uuid, async_trait,
+};
+use futures::{StreamExt, future::ready, stream::BoxStream};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::sync::OnceCell;
+
+use crate::{
+    threaded::{Langgraph, Threaded, run_body},
+    transport::Transport,
+    wire,
+};
+
+/// The most runs in one request for statuses.
+const BATCH: usize = 1000;
+/// The most bytes that the status stream may send without completing an event.
+const MAX_EVENT_BYTES: usize = 1 << 20;
+
+pub struct Detecting {
+    http: Arc<Transport>,
+    plain: Threaded<Langgraph>,
+    is_ours: OnceCell<bool>,
+}
+
+impl Detecting {
+    pub fn new(http: Arc<Transport>) -> Self {
+        Self { plain: Threaded::new(http.clone(), Langgraph), http, is_ours: OnceCell::new() }
+    }
+
+    async fn is_ours(&self) -> Result<bool, ClientError> {
+        if let Some(known) = self.is_ours.get() {
+            return Ok(*known);
+        }
+        // Outside the cell, so that callers don't queue up behind a server that is down.
+        let is_ours = match self.http.repeatable(self.http.get(&["info"])?).await {
+            Ok(info) => {
+                info["flags"]["idempotent_runs"] == true && info["flags"]["task_api"] == true
+            }
+            Err(fault) if fault.error.is_transient() => return Err(fault.into()),
+            Err(_) => false,
+        };
+        Ok(*self.is_ours.get_or_init(|| ready(is_ours)).await)
+    }
+
+    /// The request's key is the run's id, so the request can be repeated.
+    async fn create(
+        &self,
+        thread: &ThreadId,
+        request: &RunRequest,
+        mut body: Value,
+    ) -> Result<RunId, ClientError> {
+        body["run_id"] = json!(request.key);
+        body["timeout_seconds"] = json!(request.timeout.map(|timeout| timeout.as_secs_f64()));
+        let sent = self
+            .http
+            .repeatable(self.http.post(&["threads", thread.as_str(), "runs"])?.json(&body))
+            .await;
+        sent.map_err(|fault| fault.of_creation(Some(thread)))?;
+        Ok(request.key.into())
+    }
+
+    /// Answers for as many of the runs, from the first on, as fit in one reply.
+    async fn check_some(
+        &self,
+        tasks: &[TaskRef],
+    ) -> Result<Vec<Result<Observation, ClientError>>, ClientError> {
+        let tasks = &tasks[..tasks.len().min(BATCH)];
+        let runs: Vec<_> = tasks
+            .iter()
+            .map(|task| json!({"thread_id": task.thread_id, "run_id": task.run_id}))
+            .collect();
+        let reply =
+            self.http.repeatable(self.http.post(&["tasks", "check"])?.json(&runs.into())).await?;
+        let seen = Vec::<Option<Observation>>::deserialize(reply)
+            .map_err(|error| ClientError::BadReply(error.to_string()))?;
+        let found = |(seen, task): (Option<_>, &TaskRef)| {
+            seen.ok_or_else(|| ClientError::NotFound(format!("run {}", task.run_id)))
+        };
+        Some(seen.into_iter().zip(tasks).map(found).collect::<Vec<_>>())
+            .filter(|seen| !seen.is_empty())
+            .ok_or_else(|| wire::missing("status"))
+    }
+}
+
+#[async_trait]
+impl Client for Detecting {
+    async fn start(&self, launch: Launch) -> Result<TaskRef, ClientError> {
+        if !self.is_ours().await? {
+            return self.plain.start(launch).await;
+        }
+        let mut body = run_body(&launch.run, None);
+        body["if_not_exists"] = "create".into();
+        (body["thread_metadata"], body["max_tasks"]) =
+            (launch.metadata.into(), json!(launch.max_tasks));
+        let run_id = self.create(&launch.thread_id, &launch.run, body).await?;
+        Ok(TaskRef::new(launch.thread_id, run_id))
+    }
+
+    async fn check(&self, task: &TaskRef) -> Result<Observation, ClientError> {
+        self.http.get(&[task.thread_id.as_str(), task.run_id.as_str()])?;
+        match self.is_ours().await? {
+            true => self.check_some(std::slice::from_ref(task)).await?.swap_remove(0),
+            false => self.plain.check(task).await,
+        }
+    }
+
+    async fn update(&self, task: &TaskRef, request: RunRequest) -> Result<RunId, ClientError> {
+        match self.is_ours().await? {
+            true => self.create(&task.thread_id, &request, run_body(&request, None)).await,
+            false => self.plain.update(task, request).await,
+        }
+    }
+
+    async fn cancel(&self, task: &TaskRef) -> Result<(), ClientError> {
+        match self.is_ours().await? {
+            true => Ok(self
+                .http
+                .repeatable(self.http.post(&["tasks", task.thread_id.as_str(), "cancel"])?)
+                .await
+                .map(drop)?),
+            false => self.plain.cancel(task).await,
+        }
+    }
+
+    async fn answer(
+        &self,
+        task: &TaskRef,
+        answer: Value,
+        request: RunRequest,
+    ) -> Result<RunId, ClientError> {
+        if !self.is_ours().await? {
+            return self.plain.answer(task, answer, request).await;
+        }
+        let question = self.check(task).await?.question;
+        let question =
+            question.ok_or_else(|| ClientError::Refused("the run has no open question".into()))?;
+        self.create(
+            &task.thread_id,
+            &request,
+            run_body(&request, Some(&json!({question.id: answer}))),
+        )
+        .await
+    }
+
+    async fn find(&self, thread_id: &ThreadId, key: Uuid) -> Result<Option<RunId>, ClientError> {
+        if !self.is_ours().await? {
+            return self.plain.find(thread_id, key).await;
+        }
+        let run_id = RunId::from(key);
+        let run = self
+            .http
+            .optional(self.http.get(&["threads", thread_id.as_str(), "runs", run_id.as_str()])?)
+            .await?;
+        Ok(run.map(|_| run_id))
+    }
+
+    async fn search(&self, metadata: &JsonMap) -> Result<Vec<ThreadId>, ClientError> {
+        self.plain.search(metadata).await
+    }
+
+    async fn check_many(&self, tasks: &[TaskRef]) -> Vec<Result<Observation, ClientError>> {
+        let mut seen = Vec::new();
+        while seen.len() < tasks.len() {
+            let more = match self.is_ours().await {
+                Ok(true) => self.check_some(&tasks[seen.len()..]).await,
+                Ok(false) => return self.plain.check_many(tasks).await,
+                Err(error) => Err(error),
+            };
+            match more {
+                Ok(more) => seen.extend(more),
+                Err(error) => seen.resize(tasks.len(), Err(error)),
+            }
+        }
+        seen
+    }
+
+    async fn watch(&self) -> Result<Option<BoxStream<'static, Hint>>, ClientError> {
+        if !self.is_ours().await? {
+            return Ok(None);
+        }
+        // The server's heartbeats keep the read timeout from firing.
+        let response =
+            self.http.open(&self.http.get(&["tasks", "changes"])?.query("outcomes=true")).await?;
+        let unfinished = Arc::new(AtomicUsize::new(0));
+        let counter = unfinished.clone();
+        let bytes = response.bytes_stream().map(move |chunk| match chunk {
+            Ok(chunk) if counter.fetch_add(chunk.len(), Ordering::Relaxed) < MAX_EVENT_BYTES => {
+                Ok(chunk)
+            }
+            _ => Err(io::Error::other("the stream broke off")),
+        });
+        let events = sse_stream::SseByteStream::new(bytes).take_while(|event| ready(event.is_ok()));
+        let hints = events.filter_map(move |event| {
+            unfinished.store(0, Ordering::Relaxed);
+            let change =
+                event.ok().and_then(|event| serde_json::from_str::<Value>(&event.data?).ok());
+            ready(change.map(|change| {
+                wire::id(&change, &["thread_id"]).map_or(Hint::All, |id| Hint::Task(id.into()))
+            }))
+        });
+        Ok(Some(hints.boxed()))
+    }
+
+    async fn features(&self) -> Result<Features, ClientError> {
+        Ok(if self.is_ours().await? { Features::NATIVE } else { Features::default() })
+    }
+}

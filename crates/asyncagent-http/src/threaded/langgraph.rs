@@ -1,0 +1,187 @@
+//! LangGraph Server, Aegra, and the minimal servers that people write for deepagents.
+
+use asyncagent_core::{
+    ClientError, JsonMap, Observation, Question, RunRequest, Status, TaskRef, ThreadId, async_trait,
+};
+use serde_json::{Value, json};
+
+use super::{
+    Dialect, NewRun,
+    run::{KEY, WireRun},
+};
+use crate::{
+    transport::{Request, Transport},
+    wire,
+};
+
+pub struct Langgraph;
+
+/// The body that creates a run, from input or from the value that resumes it.
+pub fn run_body(request: &RunRequest, resume: Option<&Value>) -> Value {
+    let mut body =
+        json!({"assistant_id": request.graph_id, "multitask_strategy": request.strategy});
+    match resume {
+        Some(resume) => body["command"] = json!({"resume": resume}),
+        None => body["input"] = json!({"messages": wire::input(&request.messages)}),
+    }
+    if let Some(webhook) = &request.webhook {
+        body["webhook"] = json!(webhook);
+    }
+    body
+}
+
+fn open_question(state: &Value) -> Option<Question> {
+    let by_task = state["interrupts"].as_object().into_iter().flat_map(JsonMap::values);
+    let in_tasks = state["tasks"].as_array().into_iter().flatten().map(|task| &task["interrupts"]);
+    [&state["interrupts"], &state["values"]["__interrupt__"]]
+        .into_iter()
+        .chain(by_task)
+        .chain(in_tasks)
+        .find_map(wire::question)
+}
+
+fn next_nodes(state: &Value) -> Option<String> {
+    let names: Vec<_> = state["next"].as_array()?.iter().filter_map(Value::as_str).collect();
+    Some(names.join(", ")).filter(|names| !names.is_empty())
+}
+
+impl Langgraph {
+    /// The state as this run left it. The thread's own may already be a later run's.
+    async fn state_after(
+        &self,
+        http: &Transport,
+        task: &TaskRef,
+        run: &WireRun,
+    ) -> Result<Value, ClientError> {
+        let state = self.state(http, &task.thread_id).await?;
+        let is_its_own = |state: &Value| {
+            state["metadata"]["run_id"].as_str().is_none_or(|id| id == task.run_id.as_str())
+        };
+        // An answer that leads to another question or an error saves no checkpoint of its own.
+        if is_its_own(&state) || (run.is_answer() && next_nodes(&state).is_some()) {
+            return Ok(state);
+        }
+        let body = json!({"limit": 1, "metadata": {"run_id": task.run_id}});
+        let history = http
+            .optional(http.post(&["threads", task.thread_id.as_str(), "history"])?.json(&body))
+            .await?;
+        let own =
+            history.and_then(|mut history| history.get_mut(0).map(Value::take)).filter(is_its_own);
+        Ok(own.unwrap_or_else(|| json!({"values": run.body["output"]})))
+    }
+}
+
+#[async_trait]
+impl Dialect for Langgraph {
+    async fn create(
+        &self,
+        http: &Transport,
+        thread: &ThreadId,
+        run: &NewRun<'_>,
+        resend: bool,
+    ) -> Result<Request, ClientError> {
+        let mut body = run_body(run.request, run.resume.as_ref());
+        body["metadata"] = json!({KEY: run.request.key});
+        body["config"] = json!({"metadata": body["metadata"]});
+        if resend {
+            body["multitask_strategy"] = "reject".into();
+        }
+        Ok(http.post(&["threads", thread.as_str(), "runs"])?.json(&body))
+    }
+
+    fn get(&self, http: &Transport, task: &TaskRef) -> Result<Request, ClientError> {
+        http.get(&["threads", task.thread_id.as_str(), "runs", task.run_id.as_str()])
+    }
+
+    fn list(&self, http: &Transport, thread: &ThreadId) -> Result<Request, ClientError> {
+        Ok(http.get(&["threads", thread.as_str(), "runs"])?.query("limit=100"))
+    }
+
+    fn cancel(&self, http: &Transport, task: &TaskRef) -> Result<Request, ClientError> {
+        let request = http.post(&[
+            "threads",
+            task.thread_id.as_str(),
+            "runs",
+            task.run_id.as_str(),
+            "cancel",
+        ])?;
+        Ok(request.query("wait=1&action=interrupt"))
+    }
+
+    async fn state(&self, http: &Transport, thread: &ThreadId) -> Result<Value, ClientError> {
+        // Aegra has the values only in the state, and a minimal server only in the thread.
+        match http.optional(http.get(&["threads", thread.as_str(), "state"])?).await? {
+            Some(state) => Ok(state),
+            None => Ok(http.repeatable(http.get(&["threads", thread.as_str()])?).await?),
+        }
+    }
+
+    async fn outcome(
+        &self,
+        http: &Transport,
+        task: &TaskRef,
+        run: &WireRun,
+        seen: &mut Observation,
+    ) -> Result<(), ClientError> {
+        let state = self.state_after(http, task, run).await?;
+        // A run that asks is `success` on LangGraph Server, and `interrupted` on Aegra.
+        let breakpoint = next_nodes(&state).filter(|_| seen.status == Status::Success);
+        let breakpoint = breakpoint.map(|nodes| Question {
+            id: String::new(),
+            value: format!("Go on with {nodes}?").into(),
+        });
+        if matches!(seen.status, Status::Success | Status::Cancelled | Status::Waiting)
+            && let Some(question) = open_question(&state).or(breakpoint)
+        {
+            (seen.status, seen.question) = (Status::Waiting, Some(question));
+        }
+        wire::read_values(seen, &state["values"], run.key.as_deref());
+
+        if seen.status == Status::Error && seen.error.is_none() {
+            let tasks = state["tasks"].as_array().into_iter().flatten();
+            seen.error =
+                tasks.chain([&state]).find_map(|holder| wire::error_text(&holder["error"]));
+        }
+        if seen.status == Status::Error && seen.error.is_none() {
+            let thread = http.optional(http.get(&["threads", task.thread_id.as_str()])?).await?;
+            seen.error = thread.and_then(|thread| wire::error_text(&thread["error"]));
+        }
+        Ok(())
+    }
+
+    async fn progress(&self, http: &Transport, task: &TaskRef, seen: &mut Observation) {
+        let Ok(request) = http.get(&["threads", task.thread_id.as_str(), "state"]) else { return };
+        let state = http.once(&request).await.unwrap_or_default();
+        if state["metadata"]["run_id"] == task.run_id.as_str() {
+            seen.progress.activity = next_nodes(&state).map(|nodes| format!("in {nodes}"));
+            seen.progress.steps = state["metadata"]["step"].as_u64();
+            seen.progress.active_at = wire::time(&state["created_at"]);
+        }
+    }
+
+    async fn resume(
+        &self,
+        http: &Transport,
+        thread: &ThreadId,
+        answer: Value,
+    ) -> Result<Value, ClientError> {
+        // By id, so that it reaches one question only, and `false` or an object is a plain answer.
+        Ok(
+            match open_question(&self.state(http, thread).await?)
+                .filter(|question| !question.id.is_empty())
+            {
+                Some(question) => json!({question.id: answer}),
+                None => answer,
+            },
+        )
+    }
+
+    fn narrowing(&self, ids: &[&ThreadId]) -> JsonMap {
+        let mut additions = JsonMap::from_iter([("select".into(), json!(["thread_id", "status"]))]);
+        additions.extend((!ids.is_empty()).then(|| ("ids".into(), json!(ids))));
+        // An order that doesn't shift under the pages while tasks run.
+        additions.insert("sort_by".into(), "created_at".into());
+        additions.insert("sort_order".into(), "asc".into());
+        additions
+    }
+}

@@ -1,0 +1,463 @@
+//! What the dialects with threads and runs share.
+//!
+//! None of their servers makes run creation idempotent, and they disagree on what a second run
+//! does to a first. So each run carries its request's key, a lost reply is settled by looking for
+//! that key, and a follow-up is sent only once the runs before it have stopped.
+
+mod agent_protocol;
+mod langgraph;
+mod run;
+
+use std::{
+    collections::HashSet,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+pub use agent_protocol::AgentProtocol;
+use asyncagent_core::{
+    Client, ClientError, JsonMap, Launch, Message, Observation, RunId, RunRequest, Status, TaskRef,
+    ThreadId, UpdateStrategy, Uuid, async_trait, check_each,
+};
+pub use langgraph::{Langgraph, run_body};
+use run::WireRun;
+use serde_json::{Value, json};
+use tokio::time::{Instant, sleep};
+
+use crate::{
+    transport::{Fault, Request, Transport},
+    wire,
+};
+
+/// The most rows that servers give in one page.
+const PAGE: usize = 1000;
+/// From this many runs on, one search for busy threads is cheaper than a look at each.
+const BATCH_FROM: usize = 5;
+
+/// The routes and shapes in which the dialects differ.
+#[async_trait]
+pub trait Dialect: Send + Sync + 'static {
+    /// The request that creates a run. `resend` says that an earlier one may still arrive.
+    async fn create(
+        &self,
+        http: &Transport,
+        thread: &ThreadId,
+        run: &NewRun<'_>,
+        resend: bool,
+    ) -> Result<Request, ClientError>;
+    fn get(&self, http: &Transport, task: &TaskRef) -> Result<Request, ClientError>;
+    fn list(&self, http: &Transport, thread: &ThreadId) -> Result<Request, ClientError>;
+    fn cancel(&self, http: &Transport, task: &TaskRef) -> Result<Request, ClientError>;
+    /// The thread's present values, under `values`, with whatever else the server tells.
+    async fn state(&self, http: &Transport, thread: &ThreadId) -> Result<Value, ClientError>;
+    /// Fills in the outcome of a run that has ended.
+    async fn outcome(
+        &self,
+        http: &Transport,
+        task: &TaskRef,
+        run: &WireRun,
+        seen: &mut Observation,
+    ) -> Result<(), ClientError>;
+    /// Fills in what a live run is doing.
+    async fn progress(&self, _http: &Transport, _task: &TaskRef, _seen: &mut Observation) {}
+    /// The value that answers the thread's open question.
+    async fn resume(
+        &self,
+        http: &Transport,
+        thread: &ThreadId,
+        answer: Value,
+    ) -> Result<Value, ClientError>;
+    /// Additions to a thread search that some servers ignore or refuse.
+    fn narrowing(&self, _ids: &[&ThreadId]) -> JsonMap {
+        JsonMap::new()
+    }
+    /// Its status for a run that is at work, where that isn't `running`.
+    fn working(&self) -> Status {
+        Status::Running
+    }
+}
+
+pub struct NewRun<'a> {
+    pub request: &'a RunRequest,
+    pub resume: Option<Value>,
+}
+
+pub struct Threaded<D> {
+    http: Arc<Transport>,
+    dialect: D,
+    no_search: AtomicBool,
+    no_narrowing: AtomicBool,
+}
+
+impl<D: Dialect> Threaded<D> {
+    pub fn new(http: Arc<Transport>, dialect: D) -> Self {
+        Self { http, dialect, no_search: false.into(), no_narrowing: false.into() }
+    }
+
+    async fn create_thread(
+        &self,
+        id: &ThreadId,
+        metadata: &JsonMap,
+    ) -> Result<ThreadId, ClientError> {
+        let body = json!({"thread_id": id, "metadata": metadata, "if_exists": "do_nothing"});
+        // A repeat can at worst leave an empty thread on a server that chooses its own ids.
+        let reply = self.http.repeatable(self.http.post(&["threads"])?.json(&body)).await?;
+        Ok(wire::id(&reply, &["thread_id", "id"]).ok_or_else(|| wire::missing("thread_id"))?.into())
+    }
+
+    async fn run(&self, task: &TaskRef) -> Result<WireRun, ClientError> {
+        let reply = self.http.optional(self.dialect.get(&self.http, task)?).await?;
+        WireRun::read(
+            reply.ok_or_else(|| ClientError::NotFound(format!("run {}", task.run_id)))?,
+            Some(&task.run_id),
+        )
+    }
+
+    /// The thread's latest runs, oldest first. `None` if the server doesn't list them.
+    async fn runs(&self, thread: &ThreadId) -> Result<Option<Vec<WireRun>>, ClientError> {
+        let Some(Value::Array(rows)) =
+            self.http.optional(self.dialect.list(&self.http, thread)?).await?
+        else {
+            return Ok(None);
+        };
+        let mut runs = rows
+            .into_iter()
+            .rev()
+            .map(|row| WireRun::read(row, None))
+            .collect::<Result<Vec<_>, _>>()?;
+        runs.sort_by_key(|run| run.created_at);
+        Ok(Some(runs))
+    }
+
+    /// The first run with this key. Any twin of it that is still going is cancelled.
+    async fn with_key(
+        &self,
+        thread: &ThreadId,
+        runs: &[WireRun],
+        key: &str,
+    ) -> Result<Option<RunId>, ClientError> {
+        let mut twins = runs.iter().filter(|run| run.key.as_deref() == Some(key));
+        let first = twins.next().map(|run| run.id.clone());
+        for twin in twins.filter(|run| run.status.is_working()) {
+            self.stop(&TaskRef::new(thread.clone(), twin.id.clone())).await?;
+        }
+        Ok(first)
+    }
+
+    async fn look_up(&self, thread: &ThreadId, key: Uuid) -> Result<Option<RunId>, ClientError> {
+        const UNSUPPORTED: ClientError = ClientError::Unsupported("look a run up");
+        let runs = self.runs(thread).await?.ok_or(UNSUPPORTED)?;
+        // On a server that drops our keys, finding none proves nothing.
+        if !runs.is_empty() && runs.iter().all(|run| run.key.is_none()) {
+            return Err(UNSUPPORTED);
+        }
+        self.with_key(thread, &runs, &key.to_string()).await
+    }
+
+    /// Creates exactly one run, or says that the outcome is unknown.
+    async fn create_run(&self, thread: &ThreadId, run: NewRun<'_>) -> Result<RunId, ClientError> {
+        let (doubt, blind) = (AtomicBool::new(false), AtomicBool::new(false));
+        let look = || async {
+            self.look_up(thread, run.request.key).await.map_err(|error| {
+                blind.store(matches!(error, ClientError::Unsupported(_)), Ordering::Relaxed);
+                Fault::new(error, true)
+            })
+        };
+        let attempt = || async {
+            let resend = doubt.load(Ordering::Relaxed);
+            if resend && let Some(found) = look().await? {
+                return Ok(found);
+            }
+            let request = self.dialect.create(&self.http, thread, &run, resend).await?;
+            let made = self.http.once(&request).await.and_then(|reply| {
+                wire::id(&reply, &["run_id", "id"])
+                    .map(RunId::from)
+                    .ok_or(Fault::new(wire::missing("run_id"), true))
+            });
+            match made {
+                // The first request may have landed just now.
+                made if resend => look().await.ok().flatten().map_or(made, Ok),
+                Err(fault)
+                    if !fault.error.is_transient()
+                        && (fault.ambiguous || is_server_error(&fault.error)) =>
+                {
+                    look().await.ok().flatten().ok_or(fault)
+                }
+                made => made.inspect_err(|fault| doubt.store(fault.ambiguous, Ordering::Relaxed)),
+            }
+        };
+        let outcome = self.http.retry(attempt, |_| true).await;
+        outcome
+            .map_err(|fault| fault.of_creation((!blind.load(Ordering::Relaxed)).then_some(thread)))
+    }
+
+    async fn stop(&self, task: &TaskRef) -> Result<(), ClientError> {
+        match self.http.repeatable(self.dialect.cancel(&self.http, task)?).await {
+            Ok(_) => Ok(()),
+            // Some servers refuse to cancel a run that has ended.
+            Err(fault)
+                if !fault.error.is_transient() && !self.run(task).await?.status.is_working() =>
+            {
+                Ok(())
+            }
+            Err(fault) => Err(fault.into()),
+        }
+    }
+
+    /// The task's runs as far as the server lists them, and at least the one that it names.
+    async fn known_runs(&self, task: &TaskRef) -> Result<Vec<WireRun>, ClientError> {
+        match self.runs(&task.thread_id).await?.filter(|runs| !runs.is_empty()) {
+            Some(runs) => Ok(runs),
+            None => Ok(vec![self.run(task).await?]),
+        }
+    }
+
+    /// Cancels the live runs, newest first so that none starts meanwhile.
+    async fn stop_all(&self, task: &TaskRef, runs: &[WireRun]) -> Result<(), ClientError> {
+        for run in runs.iter().rev().filter(|run| run.status.is_working()) {
+            self.stop(&task.with_run(run.id.clone())).await?;
+        }
+        Ok(())
+    }
+
+    /// The input of cancelled runs that never reached the thread.
+    async fn lost_input(
+        &self,
+        thread: &ThreadId,
+        runs: &[WireRun],
+    ) -> Result<Vec<Message>, ClientError> {
+        let last_kept = runs.iter().rposition(|run| run.status != Status::Cancelled);
+        let mut input: Vec<_> = runs[last_kept.map_or(0, |place| place + 1)..]
+            .iter()
+            .flat_map(WireRun::input)
+            .collect();
+        if !input.is_empty() {
+            let stored = wire::messages(
+                &self.dialect.state(&self.http, thread).await?["values"]["messages"],
+            );
+            let same = |a: &Message, b: &Message| match (&a.id, &b.id) {
+                (Some(a), Some(b)) => a == b,
+                _ => (&a.role, &a.content) == (&b.role, &b.content),
+            };
+            let mut ids = HashSet::new();
+            input.retain(|message| {
+                !stored.iter().any(|kept| same(kept, message))
+                    && message.id.clone().is_none_or(|id| ids.insert(id))
+            });
+        }
+        Ok(input)
+    }
+
+    async fn observe(&self, task: &TaskRef) -> Result<Observation, ClientError> {
+        let run = self.run(task).await?;
+        let mut seen = Observation::new(if run.status == self.dialect.working() {
+            Status::Running
+        } else {
+            run.status.clone()
+        });
+        seen.progress.started_at = run.created_at;
+        if seen.status.is_working() {
+            return Ok(seen);
+        }
+        seen.progress.active_at = wire::time(&run.body["updated_at"]);
+        seen.error =
+            ["error", "error_message"].iter().find_map(|field| wire::error_text(&run.body[field]));
+        self.dialect.outcome(&self.http, task, &run, &mut seen).await?;
+
+        let runs = self.runs(&task.thread_id).await?.unwrap_or_default();
+        if let Some(key) = &run.key {
+            self.with_key(&task.thread_id, &runs, key).await?;
+        }
+        let mut later = runs.iter().skip_while(|other| other.id != run.id).skip(1);
+        if let Some(next) = later.find(|other| other.key.is_none() || other.key != run.key) {
+            (seen.next_run, seen.answered) = (Some(next.id.clone()), next.is_answer());
+        }
+        Ok(seen)
+    }
+
+    /// The ids of the threads that a search finds, up to a number of pages.
+    async fn search_ids(
+        &self,
+        mut query: JsonMap,
+        max_pages: usize,
+    ) -> Result<Vec<ThreadId>, ClientError> {
+        let (mut found, mut seen) = (Vec::new(), HashSet::new());
+        query.insert("limit".into(), PAGE.into());
+        for page in 0..max_pages {
+            query.insert("offset".into(), (page * PAGE).into());
+            let request = self.http.post(&["threads", "search"])?.json(&json!(query));
+            let Some(Value::Array(rows)) = self.http.optional(request).await? else {
+                return Err(ClientError::Unsupported("search for threads"));
+            };
+            let wanted = rows
+                .iter()
+                .filter(|row| query.get("status").is_none_or(|status| row["status"] == *status));
+            let before = found.len();
+            found.extend(
+                wanted
+                    .filter_map(|row| wire::id(row, &["thread_id"]))
+                    .map(ThreadId::from)
+                    .filter(|id| seen.insert(id.clone())),
+            );
+            if rows.len() < PAGE || found.len() == before {
+                break;
+            }
+        }
+        Ok(found)
+    }
+
+    /// A search with the dialect's additions, unless this server refuses them.
+    async fn search_narrowly(
+        &self,
+        query: JsonMap,
+        ids: &[&ThreadId],
+        max_pages: usize,
+    ) -> Result<Vec<ThreadId>, ClientError> {
+        if !self.no_narrowing.load(Ordering::Relaxed) {
+            let narrow = query.clone().into_iter().chain(self.dialect.narrowing(ids)).collect();
+            match self.search_ids(narrow, max_pages).await {
+                Err(ClientError::Http { status: 400 | 422, .. }) => {
+                    self.no_narrowing.store(true, Ordering::Relaxed)
+                }
+                other => return other,
+            }
+        }
+        self.search_ids(query, max_pages).await
+    }
+
+    async fn busy(&self, tasks: &[TaskRef]) -> Result<HashSet<ThreadId>, ClientError> {
+        if tasks.len() < BATCH_FROM || self.no_search.load(Ordering::Relaxed) {
+            return Ok(HashSet::new());
+        }
+        let ids: Vec<_> = tasks.iter().map(|task| &task.thread_id).collect();
+        let query = JsonMap::from_iter([("status".into(), "busy".into())]);
+        match self.search_narrowly(query, &ids, tasks.len().div_ceil(PAGE) + 2).await {
+            Ok(busy) => Ok(busy.into_iter().collect()),
+            Err(error) if error.is_transient() => Err(error),
+            Err(_) => {
+                self.no_search.store(true, Ordering::Relaxed);
+                Ok(HashSet::new())
+            }
+        }
+    }
+}
+
+fn is_server_error(error: &ClientError) -> bool {
+    matches!(error, ClientError::Http { status: 500.., .. })
+}
+
+/// Gives the instruction an id, by which it is later found in the thread.
+fn mark(mut request: RunRequest) -> RunRequest {
+    if let Some(message) = request.messages.last_mut() {
+        message.id.get_or_insert_with(|| request.key.to_string());
+    }
+    request
+}
+
+#[async_trait]
+impl<D: Dialect> Client for Threaded<D> {
+    async fn start(&self, launch: Launch) -> Result<TaskRef, ClientError> {
+        let thread = self.create_thread(&launch.thread_id, &launch.metadata).await?;
+        let run_id =
+            self.create_run(&thread, NewRun { request: &mark(launch.run), resume: None }).await?;
+        Ok(TaskRef::new(thread, run_id))
+    }
+
+    async fn check(&self, task: &TaskRef) -> Result<Observation, ClientError> {
+        let mut seen = self.observe(task).await?;
+        if seen.status == Status::Running {
+            self.dialect.progress(&self.http, task, &mut seen).await;
+        }
+        Ok(seen)
+    }
+
+    async fn update(&self, task: &TaskRef, request: RunRequest) -> Result<RunId, ClientError> {
+        let mut runs = self.known_runs(task).await?;
+        if let Some(made) = self.with_key(&task.thread_id, &runs, &request.key.to_string()).await? {
+            return Ok(made);
+        }
+        let patience = Instant::now() + self.http.limits.deadline / 4;
+        while runs.iter().any(|run| run.status.is_working()) {
+            if request.strategy == UpdateStrategy::Enqueue || Instant::now() > patience {
+                return Err(ClientError::StillRunning);
+            }
+            self.stop_all(task, &runs).await?;
+            runs = self.known_runs(task).await?;
+            if runs.iter().any(|run| run.status.is_working()) {
+                sleep(Duration::from_millis(200)).await;
+            }
+        }
+        let mut request = mark(request);
+        request.messages.splice(..0, self.lost_input(&task.thread_id, &runs).await?);
+        self.create_run(&task.thread_id, NewRun { request: &request, resume: None }).await
+    }
+
+    async fn cancel(&self, task: &TaskRef) -> Result<(), ClientError> {
+        self.stop_all(task, &self.known_runs(task).await?).await
+    }
+
+    async fn answer(
+        &self,
+        task: &TaskRef,
+        answer: Value,
+        request: RunRequest,
+    ) -> Result<RunId, ClientError> {
+        let resume = Some(self.dialect.resume(&self.http, &task.thread_id, answer).await?);
+        self.create_run(&task.thread_id, NewRun { request: &request, resume }).await
+    }
+
+    async fn find(&self, thread_id: &ThreadId, key: Uuid) -> Result<Option<RunId>, ClientError> {
+        match self.look_up(thread_id, key).await {
+            // "Not found" can mean no such thread, or no such route. A thread that is sure to
+            // exist tells them apart, and shows whether the server would have used our id.
+            Err(ClientError::Unsupported(_)) if self.keeps_ids_and_lists_runs().await? => {
+                let exists = self
+                    .http
+                    .optional(self.http.get(&["threads", thread_id.as_str()])?)
+                    .await?
+                    .is_some();
+                if exists { self.look_up(thread_id, key).await } else { Ok(None) }
+            }
+            other => other,
+        }
+    }
+
+    async fn search(&self, metadata: &JsonMap) -> Result<Vec<ThreadId>, ClientError> {
+        self.search_narrowly(
+            JsonMap::from_iter([("metadata".into(), json!(metadata))]),
+            &[],
+            usize::MAX,
+        )
+        .await
+    }
+
+    async fn check_many(&self, tasks: &[TaskRef]) -> Vec<Result<Observation, ClientError>> {
+        let busy = match self.busy(tasks).await {
+            Ok(busy) => busy,
+            Err(error) => return vec![Err(error); tasks.len()],
+        };
+        // A thread that is asked about twice has a follow-up, and is busy with only one of them.
+        let mut once = HashSet::new();
+        let twice: HashSet<_> =
+            tasks.iter().map(|task| &task.thread_id).filter(|id| !once.insert(*id)).collect();
+        let check = async |task: &TaskRef| match busy.contains(&task.thread_id)
+            && !twice.contains(&task.thread_id)
+        {
+            true => Ok(Observation::new(Status::Running)),
+            false => self.observe(task).await,
+        };
+        check_each(tasks.iter().map(|task| check(task)).collect()).await
+    }
+}
+
+impl<D: Dialect> Threaded<D> {
+    async fn keeps_ids_and_lists_runs(&self) -> Result<bool, ClientError> {
+        // Always the same one, so that a server holds at most one such thread.
+        let probe = ThreadId::from(Uuid::new_v5(&Uuid::NAMESPACE_URL, b"asyncagent:probe"));
+        Ok(self.create_thread(&probe, &JsonMap::new()).await? == probe
+            && self.runs(&probe).await?.is_some())
+    }
+}

@@ -1,0 +1,109 @@
+//! Reading what servers write, in any dialect.
+
+use asyncagent_core::{
+    ClientError, Content, Message, Observation, Question, Role, Status, Timestamp, Usage,
+};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+/// A body as JSON. An empty one is null, and a string that holds an object is that object.
+pub fn parse_body(bytes: &[u8]) -> serde_json::Result<Value> {
+    if bytes.trim_ascii().is_empty() {
+        return Ok(Value::Null);
+    }
+    let body: Value = serde_json::from_slice(bytes)?;
+    let inner = body.as_str().and_then(|text| serde_json::from_str(text).ok());
+    Ok(inner.filter(Value::is_object).unwrap_or(body))
+}
+
+/// The words of an error, wherever this server puts them.
+pub fn error_text(error: &Value) -> Option<String> {
+    let text = match error {
+        Value::Null => return None,
+        Value::String(text) => text.clone(),
+        Value::Array(problems) => {
+            problems.iter().filter_map(error_text).collect::<Vec<_>>().join("; ")
+        }
+        _ => {
+            let said = ["detail", "message", "msg", "error"]
+                .iter()
+                .find_map(|key| error_text(&error[key]));
+            said.unwrap_or_else(|| error.to_string())
+        }
+    };
+    Some(text).filter(|text| !text.trim().is_empty())
+}
+
+/// The first of these fields that holds an id, as text or a number.
+pub fn id(body: &Value, fields: &[&str]) -> Option<String> {
+    fields.iter().find_map(|field| match &body[field] {
+        Value::String(id) if !id.is_empty() => Some(id.clone()),
+        Value::Number(id) => Some(id.to_string()),
+        _ => None,
+    })
+}
+
+pub fn missing(field: &str) -> ClientError {
+    ClientError::BadReply(format!("it has no `{field}`"))
+}
+
+pub fn status(body: &Value) -> Result<Status, ClientError> {
+    body["status"].as_str().map(Status::from_wire).ok_or_else(|| missing("status"))
+}
+
+pub fn time(value: &Value) -> Option<Timestamp> {
+    value.as_str()?.parse().ok()
+}
+
+/// An entry that isn't a message but has content counts as a reply.
+pub fn messages(list: &Value) -> Vec<Message> {
+    let read = |entry| {
+        Message::deserialize(entry).ok().or_else(|| {
+            Some(Message::ai(Content::deserialize(Value::get(entry, "content")?).ok()?))
+        })
+    };
+    list.as_array().into_iter().flatten().filter_map(read).collect()
+}
+
+pub fn input(messages: &[Message]) -> Value {
+    messages.iter().map(|message| json!(message.with_role_key())).collect()
+}
+
+/// Reads the result and the usage of the run that left a thread with these values.
+pub fn read_values(seen: &mut Observation, values: &Value, input_id: Option<&str>) {
+    let messages = messages(&values["messages"]);
+    let by_id = messages
+        .iter()
+        .rposition(|message| input_id.is_some() && message.id.as_deref() == input_id);
+    // Only what follows its input is this run's: an earlier answer must not pass for its result.
+    let input = by_id.or_else(|| messages.iter().rposition(|message| message.role == Role::Human));
+    let output = &messages[input.map_or(0, |input| input + 1)..];
+    seen.usage = Usage::of(output);
+    let succeeded = seen.status == Status::Success;
+    let any_output = || output.iter().rfind(|message| succeeded && !message.content.is_empty());
+    seen.result = output
+        .iter()
+        .rfind(|message| message.is_reply())
+        .or_else(any_output)
+        .map(|message| message.content.clone());
+
+    // A graph that doesn't answer in messages has its result in its other keys.
+    let mut rest = values
+        .as_object()
+        .filter(|_| succeeded && seen.result.is_none())
+        .cloned()
+        .unwrap_or_default();
+    rest.remove("messages");
+    if !rest.is_empty() {
+        seen.result = Some(Value::Object(rest).to_string().into());
+    }
+}
+
+/// The first of a list of LangGraph interrupts.
+pub fn question(interrupts: &Value) -> Option<Question> {
+    let first = interrupts.get(0)?;
+    Some(Question {
+        id: id(first, &["id"]).unwrap_or_default(),
+        value: first.get("value").unwrap_or(first).clone(),
+    })
+}

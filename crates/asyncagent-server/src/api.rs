@@ -1,0 +1,83 @@
+use std::{io, sync::Arc, time::Duration};
+
+use asyncagent_asgi_local::Server;
+use axum::{Router, extract::DefaultBodyLimit, middleware, serve::ListenerExt};
+use secrecy::SecretString;
+use tokio::net::TcpListener;
+
+use crate::{extract::MAX_BODY, guard, routes};
+
+/// The HTTP interface of a [`Server`].
+#[must_use]
+pub struct Api {
+    pub(crate) server: Server,
+    pub(crate) api_key: Option<SecretString>,
+    pub(crate) hosts: Vec<String>,
+    pub(crate) origins: Vec<String>,
+    pub(crate) private_webhooks: bool,
+}
+
+pub(crate) type App = Arc<Api>;
+
+impl Api {
+    /// The safe defaults: loopback only, no other origins, and no private webhooks.
+    pub fn new(server: Server) -> Self {
+        Self {
+            server,
+            api_key: None,
+            hosts: Vec::new(),
+            origins: Vec::new(),
+            private_webhooks: false,
+        }
+    }
+
+    /// Requires this key, as `x-api-key` or a bearer token, and answers under any host name.
+    pub fn with_api_key(self, key: impl Into<String>) -> Self {
+        Self { api_key: Some(key.into().into()), ..self }
+    }
+
+    /// Answers under this host name with no key, for an app that does its own authentication.
+    pub fn allow_host(mut self, name: impl Into<String>) -> Self {
+        self.hosts.push(name.into());
+        self
+    }
+
+    /// Answers pages from this origin, such as `https://app.example.com`. Add your own CORS layer.
+    pub fn allow_origin(mut self, origin: impl Into<String>) -> Self {
+        self.origins.push(origin.into());
+        self
+    }
+
+    /// Lets the webhook of a run that is created over HTTP lead to a private or loopback address.
+    pub fn allow_private_webhooks(self, allow: bool) -> Self {
+        Self { private_webhooks: allow, ..self }
+    }
+
+    /// Every route, with its guards and limits.
+    pub fn router(self) -> Router {
+        let app = Arc::new(self);
+        routes::all()
+            .layer(DefaultBodyLimit::max(MAX_BODY))
+            .layer(middleware::from_fn_with_state(app.clone(), guard::check))
+            .with_state(app)
+    }
+
+    /// Serves until the [`Server`] is shut down. Without a key, the listener must be on loopback.
+    pub async fn serve(self, listener: TcpListener) -> io::Result<()> {
+        let address = listener.local_addr()?;
+        if self.api_key.is_none() && !address.ip().is_loopback() {
+            return Err(io::Error::other(format!(
+                "{address} can be reached from other machines, which needs an API key"
+            )));
+        }
+        let server = self.server.clone();
+        let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
+        let serving =
+            axum::serve(listener, self.router()).with_graceful_shutdown(server.stopping());
+        tokio::select! {
+            served = serving => served,
+            // A client that has stopped reading must not hold the process.
+            () = async { server.stopping().await; tokio::time::sleep(Duration::from_secs(2)).await } => Ok(()),
+        }
+    }
+}

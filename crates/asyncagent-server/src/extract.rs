@@ -1,0 +1,156 @@
+//! Reading requests, within limits, with errors that name the cause.
+
+use asyncagent_core::{JsonMap, RunId, ThreadId, Uuid};
+use axum::{
+    body::Bytes,
+    extract::{FromRequest, FromRequestParts, Path, Request},
+    http::{StatusCode, header, request::Parts},
+};
+use serde::{Deserialize, Deserializer, de::DeserializeOwned};
+use serde_json::Value;
+
+use crate::error::{Refusal, Result};
+
+pub const MAX_BODY: usize = 16 << 20;
+pub const MAX_PAGE: usize = 1000;
+
+/// A JSON body. An empty one counts as `{}`.
+pub struct Body<T>(pub T);
+
+impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Body<T> {
+    type Rejection = Refusal;
+
+    async fn from_request(request: Request, state: &S) -> Result<Self> {
+        let too_large = || {
+            Refusal::new(
+                StatusCode::PAYLOAD_TOO_LARGE,
+                "the body is larger than the limit of 16 MiB",
+            )
+        };
+        let declared = request
+            .headers()
+            .get(header::CONTENT_LENGTH)
+            .and_then(|length| length.to_str().ok()?.parse::<usize>().ok());
+        // A body a little past the limit is read, so that its sender gets to see the refusal.
+        if declared.is_some_and(|length| length > 2 * MAX_BODY) {
+            return Err(too_large());
+        }
+        let bytes =
+            Bytes::from_request(request, state).await.map_err(|rejection| {
+                match rejection.status() {
+                    StatusCode::PAYLOAD_TOO_LARGE => too_large(),
+                    status => Refusal::new(status, rejection.body_text()),
+                }
+            })?;
+        let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
+        let bytes = if bytes.trim_ascii().is_empty() { b"{}" } else { bytes };
+        serde_json::from_slice(bytes).map(Self).map_err(|error| {
+            if error.to_string().starts_with("recursion limit") {
+                return Refusal::invalid("the body is nested deeper than the limit of 127 levels");
+            }
+            // Tracking the path costs time, so it is done only to word an error.
+            let located = serde_path_to_error::deserialize::<_, T>(
+                &mut serde_json::Deserializer::from_slice(bytes),
+            )
+            .err();
+            Refusal::invalid(format!(
+                "the body is not valid: {}",
+                located.map_or(error.to_string(), |error| error.to_string())
+            ))
+        })
+    }
+}
+
+pub struct Query<T>(pub T);
+
+impl<S: Send + Sync, T: DeserializeOwned> FromRequestParts<S> for Query<T> {
+    type Rejection = Refusal;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
+        let query = axum::extract::Query::try_from_uri(&parts.uri)
+            .map_err(|rejection| Refusal::invalid(rejection.body_text()))?;
+        Ok(Self(query.0))
+    }
+}
+
+/// The ids in a path, by name, since a host may mount us under parameters of its own.
+#[derive(Deserialize)]
+pub struct Ids {
+    thread_id: Option<String>,
+    run_id: Option<String>,
+    pub graph: Option<String>,
+}
+
+impl Ids {
+    pub fn thread(&self) -> ThreadId {
+        canonical(self.thread_id.as_deref().unwrap_or_default())
+    }
+
+    pub fn run(&self) -> RunId {
+        canonical(self.run_id.as_deref().unwrap_or_default())
+    }
+
+    pub fn has_thread(&self) -> bool {
+        self.thread_id.is_some()
+    }
+}
+
+impl<S: Send + Sync> FromRequestParts<S> for Ids {
+    type Rejection = Refusal;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
+        let ids = Path::from_request_parts(parts, state)
+            .await
+            .map_err(|rejection| Refusal::invalid(rejection.body_text()))?;
+        Ok(ids.0)
+    }
+}
+
+/// A UUID in its usual spelling. Other ids, which threads made in-process may have, are kept.
+pub fn canonical<Id: From<Uuid> + for<'a> From<&'a str>>(id: &str) -> Id {
+    Uuid::try_parse(id).ok().filter(|_| id.len() == 36).map_or_else(|| id.into(), Id::from)
+}
+
+pub fn require_uuid(id: &ThreadId) -> Result<()> {
+    Uuid::try_parse(id.as_str())
+        .map(drop)
+        .map_err(|_| Refusal::invalid("`thread_id` must be a UUID"))
+}
+
+pub fn page_size(limit: Option<usize>, default: usize) -> Result<usize> {
+    match limit.unwrap_or(default) {
+        limit @ ..=MAX_PAGE => Ok(limit),
+        _ => Err(Refusal::invalid(format!("`limit` may be at most {MAX_PAGE}"))),
+    }
+}
+
+/// Refuses, by name, any of these options that asks for something.
+pub fn refuse_options(given: &JsonMap, prefix: &str, unsupported: &[&str]) -> Result<()> {
+    let asks = |value: &Value| match value {
+        Value::Null | Value::Bool(false) => false,
+        Value::Number(number) => number.as_f64() != Some(0.0),
+        Value::Array(items) => !items.is_empty(),
+        Value::Object(fields) => !fields.is_empty(),
+        _ => true,
+    };
+    match unsupported.iter().find(|name| given.get(**name).is_some_and(asks)) {
+        Some(name) => Err(Refusal::unsupported(&format!("{prefix}{name}"))),
+        None => Ok(()),
+    }
+}
+
+/// `null` counts as left out.
+pub fn or_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
+    deserializer: D,
+) -> Result<T, D::Error> {
+    Ok(Option::deserialize(deserializer)?.unwrap_or_default())
+}
+
+/// A query's yes or no, in the spellings that the SDKs use.
+pub fn flag<'de, D: Deserializer<'de>>(deserializer: D) -> Result<bool, D::Error> {
+    match String::deserialize(deserializer)?.to_lowercase().as_str() {
+        "1" | "true" => Ok(true),
+        "0" | "false" | "" => Ok(false),
+        _ => Err(serde::de::Error::custom("expected true or false")),
+    }
+}

@@ -1,0 +1,12 @@
+#![doc = include_str!("../README.md")]
+
+mod api;
+mod error;
+mod extract;
+mod guard;
+mod routes;
+mod run_body;
+mod stream;
+mod wire;
+
+pub use api::Api;

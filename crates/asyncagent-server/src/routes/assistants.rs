@@ -1,0 +1,80 @@
+//! Each graph is one assistant, or in the open specification one agent.
+
+use asyncagent_asgi_local::assistant_id;
+use asyncagent_core::{JsonMap, Timestamp, Uuid};
+use axum::{Json, extract::State};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::{
+    Api,
+    api::App,
+    error::{Refusal, Result},
+    extract::{Body, Ids, or_default, page_size},
+    wire::Time,
+};
+
+/// The graph that an assistant's id or a graph's own id stands for.
+pub fn graph_for(api: &Api, id: String) -> Result<String> {
+    let Ok(wanted) = Uuid::try_parse(&id) else { return Ok(id) };
+    let graph = api
+        .server
+        .graph_ids()
+        .into_iter()
+        .find(|graph| assistant_id(graph) == wanted || *graph == id);
+    graph.ok_or_else(|| Refusal::not_found(format!("assistant {id} was not found")))
+}
+
+fn describe(graph: &str) -> Value {
+    json!({
+        "assistant_id": assistant_id(graph), "agent_id": graph, "graph_id": graph, "name": graph, "description": "",
+        "config": {}, "context": {}, "metadata": {"created_by": "system"}, "version": 1,
+        "created_at": Time(Timestamp::UNIX_EPOCH), "updated_at": Time(Timestamp::UNIX_EPOCH),
+        "capabilities": {"ap.io.messages": true, "ap.io.streaming": true},
+    })
+}
+
+fn named(api: &Api, ids: Ids) -> Result<String> {
+    let graph = graph_for(api, ids.graph.unwrap_or_default())?;
+    match api.server.graph_ids().contains(&graph) {
+        true => Ok(graph),
+        false => Err(Refusal::not_found(format!("assistant {graph} was not found"))),
+    }
+}
+
+pub async fn get(State(app): State<App>, ids: Ids) -> Result<Json<Value>> {
+    Ok(Json(describe(&named(&app, ids)?)))
+}
+
+pub async fn schemas(State(app): State<App>, ids: Ids) -> Result<Json<Value>> {
+    let schema = json!({"type": "object", "properties": {"messages": {"type": "array", "items": {"type": "object"}}}});
+    Ok(Json(
+        json!({"agent_id": named(&app, ids)?, "input_schema": schema, "output_schema": schema}),
+    ))
+}
+
+#[derive(Deserialize)]
+pub struct Search {
+    graph_id: Option<String>,
+    name: Option<String>,
+    #[serde(default, deserialize_with = "or_default")]
+    metadata: JsonMap,
+    limit: Option<usize>,
+    offset: Option<usize>,
+}
+
+pub async fn search(
+    State(app): State<App>,
+    Body(search): Body<Search>,
+) -> Result<Json<Vec<Value>>> {
+    let name = search.name.unwrap_or_default().to_lowercase();
+    let graphs = app.server.graph_ids().into_iter();
+    let graphs = graphs.filter(|graph| {
+        search.graph_id.as_ref().is_none_or(|id| id == graph)
+            && graph.to_lowercase().contains(&name)
+    });
+    let found = graphs.map(|graph| describe(&graph)).filter(|found| {
+        search.metadata.iter().all(|(key, value)| found["metadata"][key] == *value)
+    });
+    Ok(Json(found.skip(search.offset.unwrap_or(0)).take(page_size(search.limit, 10)?).collect()))
+}

@@ -1,0 +1,178 @@
+//! The requests that stay with a run until it ends: waiting, and streaming.
+
+use std::sync::Arc;
+
+use asyncagent_asgi_local::{Run, Server};
+use axum::{body, extract::State, http::HeaderMap, response::Response};
+use futures::StreamExt;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::time::timeout;
+
+use super::runs::{locate, named};
+use crate::{
+    api::App,
+    error::{Refusal, Result},
+    extract::{Body, Ids, Query, flag},
+    run_body::{Created, RunBody},
+    stream::{self, HEARTBEAT, Mark, Modes},
+    wire::{self, RunJson, Values, json_body, to_json},
+};
+
+/// Does what the request asked for once its client has gone, for whatever reason.
+struct Attendance {
+    server: Server,
+    run: Arc<Run>,
+    cancel: bool,
+    temporary: bool,
+}
+
+impl Attendance {
+    fn of(app: &App, created: &Created) -> Self {
+        Self {
+            server: app.server.clone(),
+            run: created.run.clone(),
+            cancel: created.cancel_on_disconnect,
+            temporary: created.temporary,
+        }
+    }
+}
+
+impl Drop for Attendance {
+    fn drop(&mut self) {
+        let Self { server, run, cancel, temporary } = self;
+        // When it is we who are leaving, the run resumes after the restart.
+        if !(*cancel || *temporary) || server.is_stopping() {
+            return;
+        }
+        let (server, run, cancel, temporary) = (server.clone(), run.clone(), *cancel, *temporary);
+        let Ok(runtime) = tokio::runtime::Handle::try_current() else { return };
+        runtime.spawn(async move {
+            let working = server.run(&run.thread_id, &run.id).await?.status.is_working();
+            match (working, cancel, temporary) {
+                (true, true, false) => server.cancel_run(&run.thread_id, &run.id).await,
+                (true, true, true) | (false, _, true) => server.delete_thread(&run.thread_id).await,
+                // A client that broke off may come back for the outcome.
+                _ => Ok(()),
+            }
+        });
+    }
+}
+
+async fn outcome(server: &Server, run: &Run, open_dialect: bool) -> Result<Vec<u8>> {
+    let (thread, run) = server.join_thread(&run.thread_id, &run.id).await?;
+    if let Some(error) = wire::error(&run).filter(|_| !open_dialect) {
+        return Ok(to_json(&json!({"__error__": error})));
+    }
+    let values = Values::after(server, &thread, &run).await?;
+    if !open_dialect {
+        return Ok(to_json(&values));
+    }
+    let messages: Vec<_> = values.messages.iter().map(|message| message.with_role_key()).collect();
+    Ok(to_json(&json!({"run": RunJson::open(&run), "values": values.state, "messages": messages})))
+}
+
+/// A quick run gets a plain reply. A slow one gets newlines first, which keep proxies patient.
+async fn wait(attendance: Attendance, open_dialect: bool) -> Result<Response> {
+    let run = attendance.run.clone();
+    let mut done = Box::pin(async move {
+        let attendance = attendance;
+        outcome(&attendance.server, &attendance.run, open_dialect).await
+    });
+    let body = match timeout(HEARTBEAT / 5, &mut done).await {
+        Ok(reply) => body::Body::from(reply?),
+        Err(_) => body::Body::from_stream(async_stream::stream! {
+            loop {
+                yield Ok::<_, Refusal>(b"\n".to_vec());
+                if let Ok(reply) = timeout(HEARTBEAT, &mut done).await {
+                    yield reply;
+                    return;
+                }
+            }
+        }),
+    };
+    Ok(locate(json_body(body), &run, (!open_dialect).then_some("join")))
+}
+
+fn follow(attendance: Attendance, modes: Modes, sent: Mark) -> Response {
+    let run = attendance.run.clone();
+    let events = stream::events(attendance.server.clone(), run.clone(), modes, sent);
+    // The closure owns it, so it lasts as long as the stream does.
+    let events = events.inspect(move |_| {
+        let _owned = &attendance;
+    });
+    locate(stream::sse(events), &run, Some("stream"))
+}
+
+pub async fn create_and_wait(
+    State(app): State<App>,
+    ids: Ids,
+    headers: HeaderMap,
+    Body(body): Body<RunBody>,
+) -> Result<Response> {
+    let created = body.create(&app, ids.has_thread().then(|| ids.thread()), &headers, true).await?;
+    wait(Attendance::of(&app, &created), created.open_dialect).await
+}
+
+pub async fn create_and_stream(
+    State(app): State<App>,
+    ids: Ids,
+    headers: HeaderMap,
+    Body(body): Body<RunBody>,
+) -> Result<Response> {
+    let created = body.create(&app, ids.has_thread().then(|| ids.thread()), &headers, true).await?;
+    Ok(follow(
+        Attendance::of(&app, &created),
+        Modes::new(&created.run.settings.stream_modes),
+        Mark::default(),
+    ))
+}
+
+#[derive(Deserialize)]
+pub struct Rejoin {
+    #[serde(default, deserialize_with = "flag")]
+    cancel_on_disconnect: bool,
+}
+
+impl Rejoin {
+    async fn attend(&self, app: &App, ids: &Ids) -> Result<Attendance> {
+        Ok(Attendance {
+            server: app.server.clone(),
+            run: named(app, ids).await?,
+            cancel: self.cancel_on_disconnect,
+            temporary: false,
+        })
+    }
+}
+
+pub async fn join(
+    State(app): State<App>,
+    ids: Ids,
+    Query(query): Query<Rejoin>,
+) -> Result<Response> {
+    wait(query.attend(&app, &ids).await?, !ids.has_thread()).await
+}
+
+pub async fn rejoin(
+    State(app): State<App>,
+    ids: Ids,
+    headers: HeaderMap,
+    Query(query): Query<Rejoin>,
+    Query(pairs): Query<Vec<(String, String)>>,
+) -> Result<Response> {
+    // Python repeats the parameter, and JavaScript sends a JSON list.
+    let given = pairs.into_iter().filter(|(name, mode)| name == "stream_mode" && !mode.is_empty());
+    let asked: Vec<Value> = given
+        .flat_map(|(_, mode)| serde_json::from_str(&mode).unwrap_or_else(|_| vec![mode.into()]))
+        .collect();
+    let asked = (!asked.is_empty()).then(|| Modes::names(&asked.into())).transpose()?;
+    let last_id = headers
+        .get("last-event-id")
+        .map(|id| Mark::parse(id.to_str().unwrap_or("?")))
+        .transpose()?;
+
+    let attendance = query.attend(&app, &ids).await?;
+    let modes = Modes::new(asked.as_ref().unwrap_or(&attendance.run.settings.stream_modes));
+    let sent = last_id.unwrap_or_else(|| Mark::now(&attendance.run));
+    Ok(follow(attendance, modes, sent))
+}

@@ -1,0 +1,68 @@
+//! The table of routes. The two dialects share the threads, and `POST /runs` tells them apart by
+//! whether the body has an `assistant_id`.
+
+pub mod assistants;
+mod attend;
+mod runs;
+mod state;
+mod tasks;
+mod threads;
+
+use axum::{
+    Json, Router,
+    http::StatusCode,
+    routing::{get, post},
+};
+use serde_json::{Value, json};
+
+use crate::{api::App, error::Refusal};
+
+pub fn all() -> Router<App> {
+    let mut router = Router::new()
+        .route("/ok", get(async || Json(json!({"ok": true}))))
+        .route("/info", get(info))
+        .route("/assistants/search", post(assistants::search))
+        .route("/assistants/{graph}", get(assistants::get))
+        .route("/agents/search", post(assistants::search))
+        .route("/agents/{graph}", get(assistants::get))
+        .route("/agents/{graph}/schemas", get(assistants::schemas))
+        .route("/threads", post(threads::create))
+        .route("/threads/search", post(threads::search))
+        .route("/threads/count", post(threads::count))
+        .route("/threads/prune", post(threads::prune))
+        .route(
+            "/threads/{thread_id}",
+            get(threads::get).patch(threads::patch).delete(threads::delete),
+        )
+        .route("/threads/{thread_id}/state", get(state::get))
+        .route("/threads/{thread_id}/history", get(state::history_by_query).post(state::history))
+        .route("/threads/{thread_id}/runs", get(runs::list).post(runs::create))
+        .route("/threads/{thread_id}/runs/{run_id}/join", get(attend::join))
+        .route("/runs", post(runs::create))
+        .route("/runs/search", post(runs::search))
+        .route("/runs/{run_id}/wait", get(attend::join))
+        .route("/tasks/check", post(tasks::check))
+        .route("/tasks/changes", get(tasks::changes))
+        .route("/tasks/{thread_id}/cancel", post(tasks::cancel));
+    for runs in ["/threads/{thread_id}/runs", "/runs"] {
+        router = router
+            .route(&format!("{runs}/wait"), post(attend::create_and_wait))
+            .route(&format!("{runs}/stream"), post(attend::create_and_stream))
+            .route(&format!("{runs}/{{run_id}}"), get(runs::get).delete(runs::delete))
+            .route(&format!("{runs}/{{run_id}}/stream"), get(attend::rejoin))
+            .route(&format!("{runs}/{{run_id}}/cancel"), post(runs::cancel));
+    }
+    router
+        .fallback(async || Refusal::not_found("this server has no such route"))
+        .method_not_allowed_fallback(async || {
+            Refusal::new(StatusCode::METHOD_NOT_ALLOWED, "this route doesn't support that method")
+        })
+}
+
+async fn info() -> Json<Value> {
+    Json(json!({
+        "name": "asyncagent",
+        "version": env!("CARGO_PKG_VERSION"),
+        "flags": {"assistants": true, "crons": false, "langsmith": false, "idempotent_runs": true, "task_api": true},
+    }))
+}

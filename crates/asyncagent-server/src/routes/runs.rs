@@ -1,0 +1,148 @@
+use std::sync::Arc;
+
+use asyncagent_asgi_local::{Run, RunQuery, langgraph_status};
+use asyncagent_core::{JsonMap, Status};
+use axum::{
+    Json,
+    extract::State,
+    http::{HeaderMap, HeaderValue, StatusCode, header},
+    response::{IntoResponse, Response},
+};
+use serde::Deserialize;
+use serde_json::json;
+
+use super::assistants;
+use crate::{
+    Api,
+    api::App,
+    error::{Refusal, Result},
+    extract::{Body, Ids, Query, canonical, flag, or_default, page_size},
+    run_body::RunBody,
+    wire::{RunJson, open_status},
+};
+
+/// The run that a path names, with or without its thread.
+pub async fn named(api: &Api, ids: &Ids) -> Result<Arc<Run>> {
+    let thread_id =
+        if ids.has_thread() { ids.thread() } else { api.server.thread_of(&ids.run()).await? };
+    Ok(api.server.run(&thread_id, &ids.run()).await?)
+}
+
+/// Adds the headers by which the SDKs learn a run's id, and where to reconnect.
+pub fn locate(mut response: Response, run: &Run, reconnect: Option<&str>) -> Response {
+    let path = format!("/threads/{}/runs/{}", run.thread_id, run.id);
+    let again = reconnect.map(|route| (header::LOCATION, format!("{path}/{route}")));
+    for (name, value) in again.into_iter().chain([(header::CONTENT_LOCATION, path)]) {
+        response.headers_mut().extend(HeaderValue::try_from(value).ok().map(|value| (name, value)));
+    }
+    response
+}
+
+pub async fn create(
+    State(app): State<App>,
+    ids: Ids,
+    headers: HeaderMap,
+    Body(body): Body<RunBody>,
+) -> Result<Response> {
+    let created =
+        body.create(&app, ids.has_thread().then(|| ids.thread()), &headers, false).await?;
+    let run = &created.run;
+    let mut json = if created.open_dialect { RunJson::open(run) } else { RunJson::langgraph(run) };
+    // Clients expect the status at acceptance, though a run here starts in the same write.
+    if run.status == Status::Running && run.started_at == Some(run.updated_at) {
+        json.status = "pending";
+    }
+    Ok(locate(Json(json).into_response(), run, None))
+}
+
+pub async fn get(State(app): State<App>, ids: Ids) -> Result<Response> {
+    let run = named(&app, &ids).await?;
+    Ok(Json(if ids.has_thread() { RunJson::langgraph(&run) } else { RunJson::open(&run) })
+        .into_response())
+}
+
+pub async fn delete(State(app): State<App>, ids: Ids) -> Result<StatusCode> {
+    let run = named(&app, &ids).await?;
+    app.server.delete_run(&run.thread_id, &run.id).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+#[derive(Deserialize)]
+pub struct Cancel {
+    #[serde(default, deserialize_with = "flag")]
+    wait: bool,
+    action: Option<Action>,
+}
+
+#[derive(Deserialize, PartialEq)]
+#[serde(rename_all = "lowercase")]
+enum Action {
+    Interrupt,
+    Rollback,
+}
+
+pub async fn cancel(
+    State(app): State<App>,
+    ids: Ids,
+    Query(query): Query<Cancel>,
+) -> Result<Response> {
+    let run = named(&app, &ids).await?;
+    if ids.has_thread() && run.status.is_terminal() {
+        return Err(Refusal::not_found(format!(
+            "run {} has ended, so there is nothing to cancel",
+            run.id
+        )));
+    }
+    match query.action {
+        Some(Action::Rollback) => app.server.roll_back_run(&run.thread_id, &run.id).await?,
+        _ => app.server.cancel_run(&run.thread_id, &run.id).await?,
+    }
+    Ok(match (ids.has_thread(), query.wait) {
+        (true, true) => Json(json!({})).into_response(),
+        (true, false) => StatusCode::ACCEPTED.into_response(),
+        (false, _) => StatusCode::NO_CONTENT.into_response(),
+    })
+}
+
+#[derive(Deserialize)]
+pub struct Search {
+    thread_id: Option<String>,
+    agent_id: Option<String>,
+    status: Option<String>,
+    #[serde(default, deserialize_with = "or_default")]
+    metadata: JsonMap,
+    limit: Option<usize>,
+    offset: Option<usize>,
+}
+
+impl Search {
+    /// `word` gives a status in the caller's dialect.
+    async fn find(self, api: &Api, word: fn(&Status) -> &str) -> Result<Vec<Arc<Run>>> {
+        let query = RunQuery {
+            thread_id: self.thread_id.as_deref().map(canonical),
+            graph_id: self.agent_id.map(|id| assistants::graph_for(api, id)).transpose()?,
+            statuses: self.status.map(|wanted| {
+                Status::KNOWN.into_iter().filter(|status| word(status) == wanted).collect()
+            }),
+            metadata: self.metadata,
+            offset: self.offset.unwrap_or(0),
+            limit: Some(page_size(self.limit, 10)?),
+        };
+        Ok(api.server.runs(&query).await?)
+    }
+}
+
+pub async fn list(
+    State(app): State<App>,
+    ids: Ids,
+    Query(mut search): Query<Search>,
+) -> Result<Response> {
+    search.thread_id = Some(app.server.thread(&ids.thread()).await?.id.to_string());
+    let runs = search.find(&app, langgraph_status).await?;
+    Ok(Json(runs.iter().map(|run| RunJson::langgraph(run)).collect::<Vec<_>>()).into_response())
+}
+
+pub async fn search(State(app): State<App>, Body(search): Body<Search>) -> Result<Response> {
+    let runs = search.find(&app, open_status).await?;
+    Ok(Json(runs.iter().map(|run| RunJson::open(run)).collect::<Vec<_>>()).into_response())
+}

@@ -1,0 +1,111 @@
+//! A thread's state and history. Messages are only ever appended, so a checkpoint is a count of them.
+
+use std::sync::Arc;
+
+use asyncagent_asgi_local::{Run, RunQuery, Thread};
+use asyncagent_core::{JsonMap, Status, Uuid};
+use axum::{Json, extract::State, response::Response};
+use futures::stream;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::{
+    api::App,
+    error::{Refusal, Result},
+    extract::{Body, Ids, Query, page_size, refuse_options},
+    wire::{Time, Values, json_list, to_json},
+};
+
+/// The bits that make a count a well-formed UUID.
+const VERSION_BITS: (u64, u64) = (0x8000, 1 << 63);
+
+fn checkpoint(thread: &Thread, count: usize) -> Value {
+    let id = Uuid::from_u64_pair(VERSION_BITS.0, VERSION_BITS.1 | count as u64);
+    if count == 0 {
+        Value::Null
+    } else {
+        json!({"checkpoint_id": id, "thread_id": thread.id, "checkpoint_ns": ""})
+    }
+}
+
+fn count_of(before: &Value) -> Result<usize> {
+    let id = [before, &before["checkpoint_id"], &before["configurable"]["checkpoint_id"]]
+        .into_iter()
+        .find_map(Value::as_str);
+    let halves = id
+        .and_then(|id| Uuid::try_parse(id).ok())
+        .map(|id| id.as_u64_pair())
+        .filter(|(high, _)| *high == VERSION_BITS.0);
+    halves
+        .map(|(_, low)| (low & !VERSION_BITS.1) as usize)
+        .ok_or_else(|| Refusal::invalid("`before` is not a checkpoint of this thread"))
+}
+
+/// The state with these values, which `run` wrote the last of.
+fn snapshot(thread: &Thread, run: Option<&Arc<Run>>, values: &Values) -> Value {
+    let count = values.messages.len();
+    let is_latest = count == thread.message_count;
+    let open = run.filter(|run| is_latest && run.status != Status::Success);
+    let interrupts = Vec::from_iter(thread.question().filter(|_| is_latest));
+    let task = |run: &Arc<Run>| json!({"id": run.id, "name": "model", "path": [], "error": run.error, "interrupts": interrupts, "checkpoint": null, "state": null, "result": null});
+    let (own, parent) = (checkpoint(thread, count), checkpoint(thread, count.saturating_sub(1)));
+    json!({
+        "values": values,
+        "next": Vec::from_iter(open.map(|_| "model")),
+        "tasks": Vec::from_iter(open.map(task)),
+        "interrupts": interrupts,
+        "metadata": run.map(|run| json!({"run_id": run.id, "thread_id": thread.id, "graph_id": run.graph_id, "source": "loop", "step": count})),
+        "created_at": run.map(|run| Time(run.updated_at)),
+        "checkpoint_id": own["checkpoint_id"],
+        "parent_checkpoint_id": parent["checkpoint_id"],
+        "checkpoint": own,
+        "parent_checkpoint": parent,
+    })
+}
+
+pub async fn get(State(app): State<App>, ids: Ids) -> Result<Json<Value>> {
+    let thread = app.server.thread(&ids.thread()).await?;
+    let values = Values::load(&app.server, &thread, thread.message_count).await?;
+    Ok(Json(snapshot(&thread, thread.latest(), &values)))
+}
+
+#[derive(Deserialize)]
+pub struct History {
+    limit: Option<usize>,
+    before: Option<Value>,
+    metadata: Option<Value>,
+}
+
+pub async fn history_by_query(
+    app: State<App>,
+    ids: Ids,
+    Query(query): Query<History>,
+) -> Result<Response> {
+    history(app, ids, Body(query)).await
+}
+
+pub async fn history(
+    State(app): State<App>,
+    ids: Ids,
+    Body(query): Body<History>,
+) -> Result<Response> {
+    refuse_options(
+        &JsonMap::from_iter([("metadata".into(), json!(query.metadata))]),
+        "",
+        &["metadata"],
+    )?;
+    let thread = app.server.thread(&ids.thread()).await?;
+    let before = query.before.as_ref().map(count_of).transpose()?;
+    let newest = before
+        .map_or(thread.message_count, |before| before.saturating_sub(1).min(thread.message_count));
+    let mut values = Values::load(&app.server, &thread, newest).await?;
+    let runs = app.server.runs(&RunQuery::on(&thread.id)).await?;
+    let states = (1..=newest).rev().take(page_size(query.limit, 1)?).map(move |count| {
+        values.messages.truncate(count);
+        let wrote =
+            runs.iter().find(|run| run.messages.as_ref().is_some_and(|own| own.start < count));
+        let run = thread.latest().filter(|_| count == thread.message_count).or(wrote);
+        Ok(to_json(&snapshot(&thread, run, &values)))
+    });
+    Ok(json_list(stream::iter(states)))
+}

@@ -1,0 +1,84 @@
+//! Our additions, which `/info` announces as `task_api`.
+
+use asyncagent_asgi_local::ServerError;
+use asyncagent_core::{RunId, ThreadId};
+use axum::{
+    extract::State,
+    http::{HeaderMap, StatusCode},
+    response::{Response, sse::Event},
+};
+use serde::Deserialize;
+use serde_json::json;
+
+use crate::{
+    api::App,
+    error::{Refusal, Result},
+    extract::{Body, Ids, MAX_PAGE, Query, flag},
+    stream::sse,
+    wire::{json_body, to_json},
+};
+
+/// Once a reply is this large, the remaining runs are left for the next request.
+const ENOUGH_BYTES: usize = 8 << 20;
+
+#[derive(Deserialize)]
+pub struct Named {
+    thread_id: ThreadId,
+    run_id: RunId,
+}
+
+/// An observation of each run in order, or null for one that isn't here.
+pub async fn check(State(app): State<App>, Body(runs): Body<Vec<Named>>) -> Result<Response> {
+    if runs.len() > MAX_PAGE {
+        return Err(Refusal::invalid(format!("at most {MAX_PAGE} runs can be checked at once")));
+    }
+    let mut reply = b"[".to_vec();
+    for Named { thread_id, run_id } in runs {
+        let seen = match app.server.run(&thread_id, &run_id).await {
+            Err(ServerError::NoThread(_) | ServerError::NoRun(_)) => None,
+            run => Some(app.server.observe(&*run?).await?),
+        };
+        reply.extend((reply.len() > 1).then_some(b','));
+        reply.extend(to_json(&seen));
+        if reply.len() > ENOUGH_BYTES {
+            break;
+        }
+    }
+    reply.push(b']');
+    Ok(json_body(reply.into()))
+}
+
+pub async fn cancel(State(app): State<App>, ids: Ids) -> Result<StatusCode> {
+    app.server.cancel_thread(&ids.thread()).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+#[derive(Deserialize)]
+pub struct Filter {
+    /// Leaves out `pending` and `running`.
+    #[serde(default, deserialize_with = "flag")]
+    outcomes: bool,
+}
+
+pub async fn changes(
+    State(app): State<App>,
+    headers: HeaderMap,
+    Query(filter): Query<Filter>,
+) -> Response {
+    // An id that isn't from this process leads to a `reset`, like one that is too old.
+    let after = headers
+        .get("last-event-id")
+        .map(|id| id.to_str().ok().and_then(|id| id.parse().ok()).unwrap_or_default());
+    let mut changes = app.server.changes(after);
+    sse(async_stream::stream! {
+        yield Ok(Event::default().id(changes.cursor().to_string()).comment("ready"));
+        while !app.server.is_stopping() {
+            let event = match changes.next().await {
+                Some(change) if filter.outcomes && change.status.is_working() => continue,
+                Some(change) => Event::default().event("status").data(json!(change).to_string()),
+                None => Event::default().event("reset").data("{}"),
+            };
+            yield Ok(event.id(changes.cursor().to_string()));
+        }
+    })
+}

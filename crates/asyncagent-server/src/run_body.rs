@@ -1,0 +1,266 @@
+//! The request that creates a run, in either dialect.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use asyncagent_asgi_local::{Answer, NewRun, Run, ServerError, Strategy, Webhook};
+use asyncagent_core::{
+    AsyncSubAgent, JsonMap, Message, ThreadId, TraceHeaders, Uuid, has_private_host, parse_http_url,
+};
+use axum::http::HeaderMap;
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::{
+    Api,
+    error::{Refusal, Result},
+    extract::{canonical, or_default, refuse_options, require_uuid},
+    routes::assistants,
+    stream::Modes,
+    wire::message_id,
+};
+
+#[derive(Deserialize)]
+pub struct RunBody {
+    assistant_id: Option<String>,
+    agent_id: Option<String>,
+    pub thread_id: Option<String>,
+    input: Option<Value>,
+    messages: Option<Vec<Message>>,
+    command: Option<JsonMap>,
+    #[serde(default, deserialize_with = "or_default")]
+    metadata: JsonMap,
+    #[serde(default, deserialize_with = "or_default")]
+    config: JsonMap,
+    #[serde(default, deserialize_with = "or_default")]
+    context: JsonMap,
+    webhook: Option<String>,
+    #[serde(default, deserialize_with = "or_default")]
+    multitask_strategy: Strategy,
+    if_not_exists: Option<IfNotExists>,
+    on_disconnect: Option<OnDisconnect>,
+    on_completion: Option<OnCompletion>,
+    #[serde(default)]
+    stream_mode: Value,
+    run_id: Option<Uuid>,
+    thread_metadata: Option<JsonMap>,
+    timeout_seconds: Option<f64>,
+    max_tasks: Option<usize>,
+    #[serde(flatten)]
+    rest: JsonMap,
+}
+
+#[derive(Deserialize, PartialEq)]
+#[serde(rename_all = "lowercase")]
+enum IfNotExists {
+    Create,
+    Reject,
+}
+
+#[derive(Deserialize, PartialEq)]
+#[serde(rename_all = "lowercase")]
+enum OnDisconnect {
+    Cancel,
+    Continue,
+}
+
+#[derive(Deserialize, PartialEq)]
+#[serde(rename_all = "lowercase")]
+enum OnCompletion {
+    Delete,
+    Keep,
+}
+
+/// A run, and what its request asked to happen around it.
+pub struct Created {
+    pub run: Arc<Run>,
+    pub open_dialect: bool,
+    pub cancel_on_disconnect: bool,
+    /// Whether to delete the thread once the outcome has been sent.
+    pub temporary: bool,
+}
+
+impl RunBody {
+    /// `attended` says that this request itself waits for the outcome.
+    pub async fn create(
+        mut self,
+        api: &Api,
+        thread: Option<ThreadId>,
+        headers: &HeaderMap,
+        attended: bool,
+    ) -> Result<Created> {
+        let open_dialect = thread.is_none() && self.assistant_id.is_none();
+        let named = thread.or_else(|| self.thread_id.as_deref().map(canonical));
+        let key = headers
+            .get("idempotency-key")
+            .map(|key| Uuid::new_v5(&Uuid::NAMESPACE_OID, key.as_bytes()));
+        self.run_id = self.run_id.or(key);
+        let temporary = match self.on_completion {
+            Some(OnCompletion::Delete) if !attended || named.is_some() => {
+                return Err(Refusal::unsupported("on_completion: delete"));
+            }
+            Some(OnCompletion::Keep) => false,
+            // A webhook reads the thread later, and a repeated request must find the run.
+            _ => attended && named.is_none() && self.webhook.is_none() && self.run_id.is_none(),
+        };
+        let cancel_on_disconnect =
+            self.on_disconnect.as_ref().map_or(open_dialect, |mode| *mode == OnDisconnect::Cancel);
+        let creates = named.is_none() || self.if_not_exists == Some(IfNotExists::Create);
+        let thread_id =
+            named.unwrap_or_else(|| self.run_id.map_or_else(ThreadId::generate, ThreadId::from));
+        if creates && api.server.thread(&thread_id).await.is_err() {
+            require_uuid(&thread_id)?;
+        }
+
+        let mut run = self.into_run(api, open_dialect, creates)?;
+        run.settings.trace = TraceHeaders::pick(
+            headers.iter().filter_map(|(name, value)| Some((name.as_str(), value.to_str().ok()?))),
+        );
+        drop_stored_messages(api, &thread_id, &mut run).await?;
+        let run = api.server.create_run(&thread_id, run).await?;
+        Ok(Created { run, open_dialect, cancel_on_disconnect, temporary })
+    }
+
+    fn into_run(mut self, api: &Api, open_dialect: bool, creates: bool) -> Result<NewRun> {
+        let options = [
+            "interrupt_before",
+            "interrupt_after",
+            "checkpoint",
+            "checkpoint_id",
+            "after_seconds",
+            "feedback_keys",
+        ];
+        refuse_options(&self.rest, "", &options)?;
+        refuse_options(&self.config, "config.", &["recursion_limit"])?;
+        let graph_id = match self.assistant_id.or(self.agent_id) {
+            Some(id) => assistants::graph_for(api, id)?,
+            None if open_dialect && let [only] = &api.server.graph_ids()[..] => only.clone(),
+            None => return Err(Refusal::invalid("`assistant_id` (or `agent_id`) is required")),
+        };
+
+        let mut run = NewRun::new(
+            graph_id,
+            self.messages.take().map_or_else(|| input_messages(self.input.take()), Ok)?,
+        );
+        if let Some(mut command) = self.command {
+            refuse_options(&command, "command.", &["update", "goto"])?;
+            run.answer = command.remove("resume").filter(|resume| !resume.is_null()).map(answer);
+        }
+        if run.messages.is_empty() == run.answer.is_none() {
+            return Err(Refusal::invalid(
+                "give either `input` with `messages`, or `command.resume`",
+            ));
+        }
+
+        let mut nested = |name| match self.config.remove(name) {
+            Some(Value::Object(fields)) => fields,
+            _ => JsonMap::new(),
+        };
+        let (mut context, mut metadata) = (nested("configurable"), nested("metadata"));
+        refuse_options(&context, "config.configurable.", &["checkpoint_id"])?;
+        context.extend(self.context);
+        metadata.extend(self.metadata);
+        let settings = &mut run.settings;
+        (settings.context, settings.metadata, settings.strategy) =
+            (Arc::new(context), metadata, self.multitask_strategy);
+        settings.stream_modes = Modes::names(&self.stream_mode)?;
+        settings.webhook = self.webhook.map(|url| webhook(api, url)).transpose()?;
+        settings.timeout = self.timeout_seconds.map(timeout).transpose()?;
+        (run.id, run.max_tasks) = (self.run_id.map(Into::into), self.max_tasks);
+        run.new_thread = creates.then(|| self.thread_metadata.unwrap_or_default());
+        Ok(run)
+    }
+}
+
+fn input_messages(input: Option<Value>) -> Result<Vec<Message>> {
+    let messages = match input {
+        None => return Ok(Vec::new()),
+        Some(text @ Value::String(_)) => text,
+        Some(Value::Object(mut fields)) => {
+            let messages = fields.remove("messages").filter(|messages| !messages.is_null());
+            refuse_options(
+                &fields,
+                "input.",
+                &fields.keys().map(String::as_str).collect::<Vec<_>>(),
+            )?;
+            messages.unwrap_or(Value::Array(Vec::new()))
+        }
+        Some(_) => return Err(Refusal::invalid("`input` must be an object with `messages`")),
+    };
+    let list = if messages.is_array() { messages } else { Value::Array(vec![messages]) };
+    let messages: Vec<Message> = serde_json::from_value(list)
+        .map_err(|error| Refusal::invalid(format!("`input.messages` is not valid: {error}")))?;
+    match messages.iter().any(|message| message.role.as_type() == "remove") {
+        true => Err(Refusal::unsupported("a message of type remove")),
+        false => Ok(messages),
+    }
+}
+
+/// An object whose one key looks like a question's id answers that question only.
+fn answer(resume: Value) -> Answer {
+    let is_id = |key: &str| key.len() == 32 && key.bytes().all(|byte| byte.is_ascii_hexdigit());
+    match resume
+        .as_object()
+        .filter(|fields| fields.len() == 1)
+        .and_then(|fields| fields.iter().find(|(key, _)| is_id(key)))
+    {
+        Some((id, value)) => Answer { question_id: Some(id.clone()), value: value.clone() },
+        None => Answer { question_id: None, value: resume },
+    }
+}
+
+fn webhook(api: &Api, url: String) -> Result<Webhook> {
+    let parsed = parse_http_url(&url)
+        .map_err(|problem| Refusal::invalid(format!("`webhook`: {problem}")))?;
+    if has_private_host(&parsed) && !api.private_webhooks {
+        return Err(Refusal::invalid(
+            "`webhook` leads to a private or loopback address, and `allow_private_webhooks` is off",
+        ));
+    }
+    Ok(Webhook { url, allow_private: api.private_webhooks })
+}
+
+fn timeout(seconds: f64) -> Result<Duration> {
+    let timeout = Duration::try_from_secs_f64(seconds)
+        .ok()
+        .filter(|timeout| !timeout.is_zero() && *timeout <= AsyncSubAgent::MAX_TIMEOUT);
+    timeout
+        .ok_or_else(|| Refusal::invalid("`timeout_seconds` must be above zero and at most a year"))
+}
+
+/// Some clients send the whole conversation each time. A message's id tells what is new.
+async fn drop_stored_messages(api: &Api, thread_id: &ThreadId, run: &mut NewRun) -> Result<()> {
+    if run.messages.iter().all(|message| message.id.is_none()) {
+        return Ok(());
+    }
+    let thread = match api.server.thread(thread_id).await {
+        Err(ServerError::NoThread(_)) => return Ok(()),
+        thread => thread?,
+    };
+    let rolls_back = run.settings.strategy == Strategy::Rollback;
+    let doomed = thread
+        .current
+        .as_ref()
+        .and_then(|current| current.messages.as_ref())
+        .filter(|_| rolls_back);
+    let stored = api
+        .server
+        .messages(thread_id, 0..doomed.map_or(thread.message_count, |messages| messages.start))
+        .await?;
+    let queued = thread.queue.iter().filter(|_| !rolls_back).flat_map(|(_, input)| input.iter());
+    let id_at = |(position, message): (usize, &Message)| {
+        message.id.clone().unwrap_or_else(|| message_id(thread_id, position))
+    };
+    let mut known: HashMap<_, _> = stored.iter().enumerate().map(id_at).zip(&stored).collect();
+    known.extend(queued.filter_map(|message| Some((message.id.clone()?, message))));
+
+    let stored_as = |message: &Message| known.get(message.id.as_ref()?);
+    if run
+        .messages
+        .iter()
+        .any(|message| stored_as(message).is_some_and(|old| old.content != message.content))
+    {
+        return Err(Refusal::unsupported("replacing a stored message by its id"));
+    }
+    run.messages.retain(|message| stored_as(message).is_none());
+    Ok(())
+}

@@ -1,0 +1,234 @@
+//! Threads, runs and messages in the shapes that LangGraph Server gives them.
+
+use std::sync::Arc;
+
+use asyncagent_asgi_local::{
+    Run, Server, Strategy, Thread, ThreadStatus, assistant_id, langgraph_status,
+};
+use asyncagent_core::{JsonMap, Message, Role, Status, ThreadId, Timestamp, Uuid};
+use axum::{
+    body::Body,
+    http::header,
+    response::{IntoResponse, Response},
+};
+use futures::{Stream, StreamExt, stream};
+use serde::{Serialize, Serializer, ser::SerializeMap};
+use serde_json::{Value, json};
+
+use crate::error::Result;
+
+/// Python before 3.11 reads neither `Z` nor nanoseconds.
+pub struct Time(pub Timestamp);
+
+impl Serialize for Time {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut text = format!("{:.6}", self.0);
+        text.pop();
+        serializer.serialize_str(&(text + "+00:00"))
+    }
+}
+
+/// The id of a message that was stored without one.
+pub fn message_id(thread_id: &ThreadId, position: usize) -> String {
+    format!("{thread_id}-{position}")
+}
+
+/// A stored message with every field that LangChain writes.
+pub struct Full<'a> {
+    pub thread_id: &'a ThreadId,
+    pub position: usize,
+    pub message: &'a Message,
+}
+
+impl Serialize for Full<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let Message { role, content, id, tool_calls, tool_call_id, extra, .. } = self.message;
+        let (null, object, list) = (Value::Null, json!({}), json!([]));
+        let mut map = serializer.serialize_map(None)?;
+        map.serialize_entry("type", role.as_type())?;
+        map.serialize_entry("content", content)?;
+        match id {
+            Some(id) => map.serialize_entry("id", id)?,
+            None => map.serialize_entry("id", &message_id(self.thread_id, self.position))?,
+        }
+        if *role == Role::Ai || !tool_calls.is_empty() {
+            map.serialize_entry("tool_calls", tool_calls)?;
+        }
+        if let Some(id) = tool_call_id {
+            map.serialize_entry("tool_call_id", id)?;
+        }
+        let by_role: &[(&str, &Value)] = match role {
+            Role::Ai => &[("invalid_tool_calls", &list), ("usage_metadata", &null)],
+            Role::Tool => &[("artifact", &null), ("status", &json!("success"))],
+            _ => &[],
+        };
+        let always =
+            [("name", &null), ("additional_kwargs", &object), ("response_metadata", &object)];
+        for (key, default) in
+            always.iter().chain(by_role).filter(|(key, _)| !extra.contains_key(*key))
+        {
+            map.serialize_entry(key, default)?;
+        }
+        extra.iter().try_for_each(|(key, value)| map.serialize_entry(key, value))?;
+        map.end()
+    }
+}
+
+/// A thread's first messages, and its state.
+pub struct Values {
+    pub thread_id: ThreadId,
+    pub messages: Vec<Message>,
+    pub state: JsonMap,
+}
+
+impl Values {
+    pub async fn load(server: &Server, thread: &Thread, message_count: usize) -> Result<Self> {
+        let messages = server.messages(&thread.id, 0..message_count).await?;
+        Ok(Self { thread_id: thread.id.clone(), messages, state: server.state(thread).await? })
+    }
+
+    /// As a run that has ended left them, with its question.
+    pub async fn after(server: &Server, thread: &Thread, run: &Run) -> Result<Self> {
+        let count = run.messages.as_ref().map_or(thread.message_count, |messages| messages.end);
+        let mut values = Self::load(server, thread, count).await?;
+        values.state.extend(
+            run.question.as_ref().map(|question| ("__interrupt__".into(), json!([question]))),
+        );
+        Ok(values)
+    }
+
+    fn is_empty(&self) -> bool {
+        self.messages.is_empty() && self.state.is_empty()
+    }
+}
+
+impl Serialize for Values {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut map = serializer.serialize_map(None)?;
+        if !self.is_empty() {
+            let full = |(position, message)| Full { thread_id: &self.thread_id, position, message };
+            map.serialize_entry(
+                "messages",
+                &self.messages.iter().enumerate().map(full).collect::<Vec<_>>(),
+            )?;
+        }
+        self.state.iter().try_for_each(|(key, value)| map.serialize_entry(key, value))?;
+        map.end()
+    }
+}
+
+pub fn error(run: &Run) -> Option<Value> {
+    let kind = if run.status == Status::Timeout { "TimeoutError" } else { "Error" };
+    run.error.as_ref().map(|message| json!({"error": kind, "message": message}))
+}
+
+#[derive(Serialize)]
+pub struct ThreadJson {
+    thread_id: ThreadId,
+    created_at: Time,
+    updated_at: Time,
+    state_updated_at: Time,
+    metadata: Arc<JsonMap>,
+    status: ThreadStatus,
+    config: JsonMap,
+    values: Option<Values>,
+    error: Option<Value>,
+    interrupts: JsonMap,
+}
+
+impl ThreadJson {
+    pub fn without_values(thread: &Thread) -> Self {
+        let latest = thread.latest();
+        Self {
+            thread_id: thread.id.clone(),
+            created_at: Time(thread.created_at),
+            updated_at: Time(thread.updated_at),
+            state_updated_at: Time(latest.map_or(thread.created_at, |run| run.updated_at)),
+            metadata: thread.shown_metadata(),
+            status: thread.status(),
+            config: JsonMap::new(),
+            values: None,
+            error: latest.and_then(|run| error(run)),
+            interrupts: latest
+                .zip(thread.question())
+                .map(|(run, question)| (run.id.to_string(), json!([question])))
+                .into_iter()
+                .collect(),
+        }
+    }
+
+    pub async fn load(server: &Server, thread: &Thread) -> Result<Self> {
+        let values = Values::load(server, thread, thread.message_count).await?;
+        Ok(Self {
+            values: Some(values).filter(|values| !values.is_empty()),
+            ..Self::without_values(thread)
+        })
+    }
+}
+
+/// Both dialects' fields for a run. Its input and context aren't repeated.
+#[derive(Serialize)]
+pub struct RunJson<'a> {
+    run_id: &'a str,
+    thread_id: &'a str,
+    assistant_id: Uuid,
+    agent_id: &'a str,
+    pub status: &'a str,
+    metadata: &'a JsonMap,
+    multitask_strategy: Strategy,
+    kwargs: JsonMap,
+    created_at: Time,
+    updated_at: Time,
+    error: Option<&'a str>,
+}
+
+impl<'a> RunJson<'a> {
+    pub fn langgraph(run: &'a Run) -> Self {
+        Self {
+            run_id: run.id.as_str(),
+            thread_id: run.thread_id.as_str(),
+            assistant_id: assistant_id(&run.graph_id),
+            agent_id: &run.graph_id,
+            status: langgraph_status(&run.status),
+            metadata: &run.settings.metadata,
+            multitask_strategy: run.settings.strategy,
+            kwargs: JsonMap::new(),
+            created_at: Time(run.created_at),
+            updated_at: Time(run.updated_at),
+            error: run.error.as_deref(),
+        }
+    }
+
+    pub fn open(run: &'a Run) -> Self {
+        Self { status: open_status(&run.status), ..Self::langgraph(run) }
+    }
+}
+
+/// The open specification has no `running`, and no word for a question.
+pub fn open_status(status: &Status) -> &str {
+    match status {
+        Status::Running => "pending",
+        Status::Waiting | Status::Cancelled => "interrupted",
+        status => status.as_str(),
+    }
+}
+
+pub fn json_body(body: Body) -> Response {
+    ([(header::CONTENT_TYPE, "application/json")], body).into_response()
+}
+
+pub fn to_json(value: &impl Serialize) -> Vec<u8> {
+    let mut bytes = Vec::with_capacity(1024);
+    // Nothing here has keys that aren't text, and a vector takes any write.
+    let _ = serde_json::to_writer(&mut bytes, value);
+    bytes
+}
+
+/// A list that is written as its client reads it, so that only one item is in memory.
+pub fn json_list(items: impl Stream<Item = Result<Vec<u8>>> + Send + 'static) -> Response {
+    let items = items.enumerate().map(|(place, item)| {
+        item.map(|item| [if place == 0 { &b""[..] } else { b"," }, &item].concat())
+    });
+    let bracket = |bracket: u8| stream::iter([Ok(vec![bracket])]);
+    json_body(Body::from_stream(bracket(b'[').chain(items).chain(bracket(b']'))))
+}

@@ -1,0 +1,82 @@
+//! How values become columns.
+
+use std::sync::Arc;
+
+use asyncagent_asgi_local::{Run, Thread, ThreadStatus};
+use asyncagent_core::{RunId, ThreadId, Timestamp};
+use rusqlite::{Connection, Params, Row};
+use serde::de::DeserializeOwned;
+
+use super::Result;
+
+const PLACES: usize = 1 << 24;
+
+/// The key of a thread's message or run.
+pub fn key(thread: i64, place: usize) -> Result<i64> {
+    match place < PLACES {
+        true => Ok(thread << 24 | place as i64),
+        false => Err(format!("a thread can't have more than {PLACES} messages or runs").into()),
+    }
+}
+
+/// The keys from this place to the thread's last, both included.
+pub fn keys_from(thread: i64, place: usize) -> Result<[i64; 2]> {
+    Ok([key(thread, place)?, key(thread, PLACES - 1)?])
+}
+
+pub fn nanoseconds(time: Timestamp) -> i64 {
+    time.as_nanosecond().clamp(i64::MIN.into(), i64::MAX.into()) as i64
+}
+
+pub fn status_code(status: ThreadStatus) -> i64 {
+    match status {
+        ThreadStatus::Idle => 0,
+        ThreadStatus::Busy => 1,
+        ThreadStatus::Interrupted => 2,
+        ThreadStatus::Error => 3,
+    }
+}
+
+pub fn json<T: DeserializeOwned>(row: &Row<'_>, column: usize) -> Result<T> {
+    let mut reader = serde_json::Deserializer::from_str(row.get_ref(column)?.as_str()?);
+    // Whatever could be written must be readable, however it is nested.
+    reader.disable_recursion_limit();
+    Ok(T::deserialize(&mut reader)?)
+}
+
+/// The JSON in each row's first column, after `skip` rows that `keep` keeps, up to `limit`.
+pub fn page<T: DeserializeOwned>(
+    db: &Connection,
+    sql: &str,
+    params: impl Params,
+    (mut skip, limit): (usize, Option<usize>),
+    mut keep: impl FnMut(&T) -> bool,
+) -> Result<Vec<T>> {
+    let mut statement = db.prepare_cached(sql)?;
+    let (mut rows, mut found) = (statement.query(params)?, Vec::new());
+    while Some(found.len()) != limit
+        && let Some(row) = rows.next()?
+    {
+        match json(row, 0)? {
+            value if !keep(&value) => {}
+            value if skip == 0 => found.push(value),
+            _ => skip -= 1,
+        }
+    }
+    Ok(found)
+}
+
+pub fn all<T: DeserializeOwned>(db: &Connection, sql: &str, params: impl Params) -> Result<Vec<T>> {
+    page(db, sql, params, (0, None), |_| true)
+}
+
+pub fn thread(db: &Connection, id: &ThreadId) -> Result<Option<(i64, Arc<Thread>)>> {
+    let mut statement = db.prepare_cached("SELECT n, thread FROM threads WHERE id = ?")?;
+    let mut rows = statement.query([id.as_str()])?;
+    rows.next()?.map(|row| Ok((row.get(0)?, json(row, 1)?))).transpose()
+}
+
+pub fn run(db: &Connection, thread: Option<&ThreadId>, id: &RunId) -> Result<Option<Arc<Run>>> {
+    let on_thread = |run: &Arc<Run>| thread.is_none_or(|thread| run.thread_id == *thread);
+    Ok(page(db, "SELECT run FROM runs WHERE id = ?", [id.as_str()], (0, Some(1)), on_thread)?.pop())
+}

@@ -1,0 +1,222 @@
+//! Any program as an agent: the task on its stdin, the result on its stdout.
+
+use std::{
+    collections::BTreeMap,
+    fmt::Write,
+    path::{Path, PathBuf},
+    process::{ExitStatus, Stdio},
+    time::Duration,
+};
+
+use anyhow::Result;
+use asyncagent_asgi_local::{Graph, GraphError, RunContext, Step};
+use asyncagent_core::{Message, Role, Uuid, async_trait};
+use serde_json::json;
+use tokio::{
+    io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader},
+    process::Command,
+    sync::SetOnce,
+    time::{Instant, sleep},
+};
+
+use super::process_group::ProcessGroup;
+use crate::{
+    config::{AgentConfig, Config},
+    terminal::one_line,
+};
+
+const DEFAULT_CONCURRENCY: usize = 4;
+const MAX_OUTPUT: usize = 32 << 20;
+/// How much of the end of stderr an error shows.
+const STDERR_TAIL: usize = 2_000;
+
+/// Whether a command inherits this variable of ours. Keys and tokens are not among them.
+fn is_basic(name: &str) -> bool {
+    const BASICS: [&str; 13] = [
+        "PATH",
+        "HOME",
+        "USER",
+        "LOGNAME",
+        "SHELL",
+        "TERM",
+        "TMPDIR",
+        "TZ",
+        "LANG",
+        "LANGUAGE",
+        "SSL_CERT_FILE",
+        "SSL_CERT_DIR",
+        "NO_COLOR",
+    ];
+    const PROXIES: [&str; 4] = ["http_proxy", "https_proxy", "all_proxy", "no_proxy"];
+    BASICS.contains(&name)
+        || name.starts_with("LC_")
+        || name.starts_with("XDG_")
+        || PROXIES.contains(&name.to_lowercase().as_str())
+}
+
+pub struct CommandAgent {
+    program: PathBuf,
+    args: Vec<String>,
+    env: BTreeMap<String, String>,
+    cwd: PathBuf,
+    max_concurrent: usize,
+    rerun: bool,
+}
+
+impl CommandAgent {
+    pub fn new(config: &Config, name: &str, agent: &AgentConfig) -> Result<Self> {
+        let words = agent.command.as_deref().unwrap_or_default();
+        let Some((program, args)) = words.split_first().filter(|(program, _)| !program.is_empty())
+        else {
+            return Err(config.mistake(
+                &["agents", name, "command"],
+                "`command` is empty: give the program, then its arguments",
+            ));
+        };
+        let folder = std::path::absolute(config.folder())?;
+        let cwd = folder.join(agent.cwd.as_deref().unwrap_or(Path::new("")));
+        if !cwd.is_dir() {
+            return Err(config.mistake(
+                &["agents", name, "cwd"],
+                format!("there is no folder {}", cwd.display()),
+            ));
+        }
+        Ok(Self {
+            program: if program.contains('/') { folder.join(program) } else { program.into() },
+            args: args.to_vec(),
+            env: agent.env.clone(),
+            cwd,
+            max_concurrent: agent.max_concurrent.map_or(DEFAULT_CONCURRENCY, Into::into),
+            rerun: agent.rerun,
+        })
+    }
+}
+
+/// A program remembers nothing, so it gets every instruction, after whatever it said before.
+fn task_text(messages: &[Message]) -> String {
+    let new = messages
+        .iter()
+        .rposition(|message| message.role != Role::Human)
+        .map_or(0, |place| place + 1);
+    let mut text = String::new();
+    if new > 0 {
+        text.push_str("The conversation so far, one JSON message a line:\n");
+        for message in &messages[..new] {
+            let _ = writeln!(
+                text,
+                "{}",
+                json!({"role": message.role.as_role(), "content": message.text()})
+            );
+        }
+        text.push_str("\nYour task now:\n");
+    }
+    text + &messages[new..].iter().map(Message::text).collect::<Vec<_>>().join("\n\n")
+}
+
+/// The lines of one of a command's pipes, whatever bytes are in them.
+struct Lines<'a, R> {
+    reader: BufReader<R>,
+    exited: &'a SetOnce<ExitStatus>,
+}
+
+impl<'a, R: AsyncRead + Unpin> Lines<'a, R> {
+    fn new(pipe: Option<R>, exited: &'a SetOnce<ExitStatus>) -> Result<Self, GraphError> {
+        Ok(Self { reader: BufReader::new(pipe.ok_or("the command has no pipe")?), exited })
+    }
+
+    async fn next(&mut self) -> Result<Option<String>, GraphError> {
+        let (mut line, mut bounded) = (Vec::new(), (&mut self.reader).take(MAX_OUTPUT as u64 + 1));
+        tokio::select! {
+            biased;
+            read = bounded.read_until(b'\n', &mut line) => drop(read?),
+            // A daemon that left the group may hold the pipe open for ever.
+            () = async { self.exited.wait().await; sleep(Duration::from_secs(1)).await } => {}
+        }
+        Ok((!line.is_empty()).then(|| String::from_utf8_lossy(&line).into_owned()))
+    }
+}
+
+#[async_trait]
+impl Graph for CommandAgent {
+    async fn run(&self, run: RunContext) -> Result<Step, GraphError> {
+        let name = self.program.display();
+        if run.attempt() > 1 && !self.rerun {
+            return Err(format!("`{name}` was interrupted by a restart. It may have had effects, so it was not run again").into());
+        }
+        let mut command = Command::new(&self.program);
+        let inherited = std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_basic));
+        command.args(&self.args).current_dir(&self.cwd).env_clear().envs(inherited).envs(&self.env);
+        command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .kill_on_drop(true);
+        let group = ProcessGroup::around(&mut command)?;
+        let mut child =
+            command.spawn().map_err(|error| format!("`{name}` can't be started: {error}"))?;
+
+        let (stdin, stdout, stderr) =
+            (child.stdin.take(), child.stdout.take(), child.stderr.take());
+        let (id, mut output, mut complaints) =
+            (Uuid::now_v7().to_string(), String::new(), String::new());
+        let exited = SetOnce::new();
+        let feed = async {
+            if let Some(mut stdin) = stdin {
+                // A program may exit without reading its task.
+                let _ = stdin.write_all(task_text(run.messages()).as_bytes()).await;
+            }
+            std::future::pending().await
+        };
+        let read_output = async {
+            let mut lines = Lines::new(stdout, &exited)?;
+            while let Some(line) = lines.next().await? {
+                if output.len() + line.len() > MAX_OUTPUT {
+                    return Err(format!("`{name}` wrote more than the limit of 32 MiB").into());
+                }
+                output.push_str(&line);
+                run.stream_text(&id, &line);
+            }
+            Ok::<_, GraphError>(())
+        };
+        let read_complaints = async {
+            let (mut lines, mut next_report) = (Lines::new(stderr, &exited)?, Instant::now());
+            while let Some(line) = lines.next().await? {
+                complaints.push_str(&line);
+                complaints.drain(
+                    ..complaints.floor_char_boundary(complaints.len().saturating_sub(STDERR_TAIL)),
+                );
+                if Instant::now() >= next_report && !line.trim().is_empty() {
+                    next_report = Instant::now() + Duration::from_secs(1);
+                    run.progress(one_line(&line, 200)).await?;
+                }
+            }
+            Ok(())
+        };
+        let exit = async {
+            exited.set(child.wait().await?)?;
+            // What it left running would hold the pipes open.
+            drop(group);
+            Ok::<_, GraphError>(())
+        };
+        tokio::select! {
+            () = feed => {}
+            done = async { tokio::try_join!(read_output, read_complaints, exit) } => drop(done?),
+        }
+
+        let mut reply = Message::ai(output.trim_end_matches(['\r', '\n']));
+        reply.id = Some(id);
+        match exited.get().ok_or("the command has no exit status")? {
+            status if status.success() => Ok(reply.into()),
+            status => {
+                if reply.is_reply() {
+                    run.save(reply).await?;
+                }
+                Err(format!("`{name}` failed ({status}). {}", complaints.trim()).trim_end().into())
+            }
+        }
+    }
+
+    fn max_concurrent(&self) -> Option<usize> {
+        Some(self.max_concurrent)
+    }
+}

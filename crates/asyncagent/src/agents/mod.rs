@@ -1,0 +1,115 @@
+//! The three kinds of configured agent.
+
+mod command;
+mod process_group;
+
+use std::{collections::HashMap, time::Duration};
+
+use anyhow::Result;
+use asyncagent_agent::{Agent, Provider};
+use asyncagent_asgi_local::{Graph, RunContext, Server};
+use asyncagent_core::{Message, Role};
+use asyncagent_middleware::Middleware;
+use command::CommandAgent;
+
+use crate::config::{AgentConfig, Config};
+
+/// Registers every agent, or none if one has a mistake. Returns the supervisors' middleware.
+pub fn register(config: &Config, server: &Server) -> Result<HashMap<String, Middleware>> {
+    let (mut models, mut commands, mut supervisors) = (Vec::new(), Vec::new(), HashMap::new());
+    for (name, agent) in &config.agents {
+        if agent.command.is_some() {
+            commands.push((name, CommandAgent::new(config, name, agent)?));
+        } else if let Some(model) = &agent.model {
+            let mut built = model_agent(provider(config, name, agent, model)?, agent);
+            if !agent.subagents.is_empty() {
+                let subagents = middleware(config, agent, server)?;
+                supervisors.insert(name.clone(), subagents.clone());
+                built = built.with_subagents(subagents);
+            }
+            models.push((name, built));
+        }
+    }
+    // Supervisors go last, since one that resumes may launch at once.
+    models.sort_by_key(|(name, _)| supervisors.contains_key(*name));
+    for (name, echo_config) in
+        config.agents.iter().filter_map(|(name, agent)| Some((name, agent.echo.as_ref()?)))
+    {
+        server.register(name.as_str(), echo(echo_config.delay));
+    }
+    commands.into_iter().for_each(|(name, agent)| server.register(name.as_str(), agent));
+    models.into_iter().for_each(|(name, agent)| server.register(name.as_str(), agent));
+    Ok(supervisors)
+}
+
+fn echo(delay: Duration) -> impl Graph {
+    move |run: RunContext| async move {
+        if !delay.is_zero() {
+            tokio::time::sleep(delay).await;
+        }
+        let asked = run.messages().iter().rfind(|message| message.role == Role::Human);
+        Ok(Message::ai(asked.map(|message| message.content.clone()).unwrap_or_default()))
+    }
+}
+
+fn provider(config: &Config, name: &str, agent: &AgentConfig, model: &str) -> Result<Provider> {
+    let mistake = |key: &str, problem: String| config.mistake(&["agents", name, key], problem);
+    let read_key = |variable: &str| {
+        std::env::var(variable).ok().map(|key| key.trim().to_owned()).filter(|key| !key.is_empty())
+    };
+    let mut provider = Provider::new(model).map_err(|error| mistake("model", error.0))?;
+    if let Some(url) = &agent.base_url {
+        provider = provider
+            .with_base_url(url)
+            .map_err(|error| mistake("base_url", format!("`base_url`: {error}")))?;
+    }
+    if let Some(variable) = &agent.api_key_env {
+        // People paste the key itself here, so only what looks like a name is repeated.
+        let is_name =
+            variable.chars().all(|c| c.is_ascii_uppercase() || c.is_ascii_digit() || c == '_');
+        let problem = match is_name {
+            true => format!("the variable {variable} is not set: set it to the key"),
+            false => "`api_key_env` must be the name of a variable that is set, such as \"MY_KEY\""
+                .into(),
+        };
+        provider = provider
+            .with_api_key(read_key(variable).ok_or_else(|| mistake("api_key_env", problem))?);
+    }
+    match provider.key_variable().filter(|variable| read_key(variable).is_none()) {
+        Some(variable) => Err(mistake(
+            "model",
+            format!("the model `{model}` needs a key: set the variable {variable}"),
+        )),
+        None => Ok(provider),
+    }
+}
+
+fn model_agent(provider: Provider, config: &AgentConfig) -> Agent {
+    let mut agent =
+        Agent::new(provider).with_system_prompt(config.system_prompt.clone().unwrap_or_default());
+    if config.ask_person {
+        agent = agent.with_questions();
+    }
+    if let Some(steps) = config.max_steps {
+        agent = agent.with_max_steps(steps.get());
+    }
+    if let Some(tokens) = config.token_budget {
+        agent = agent.with_token_budget(tokens);
+    }
+    if let Some(tokens) = config.compact_at {
+        agent = agent.with_compaction_at(tokens);
+    }
+    agent
+}
+
+fn middleware(config: &Config, agent: &AgentConfig, server: &Server) -> Result<Middleware> {
+    let specs = agent.subagents.iter().filter_map(|name| config.subagents.get(name).cloned());
+    let mut builder = Middleware::builder().subagents(specs).local(server.client());
+    if let Some(depth) = config.limits.max_depth {
+        builder = builder.max_depth(depth);
+    }
+    if let Some(tasks) = config.limits.max_tasks {
+        builder = builder.max_tasks(tasks);
+    }
+    builder.build().map_err(|error| config.spec_mistake(error))
+}

@@ -1,0 +1,173 @@
+//! Shows a thread as it grows, whichever process writes to it.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use asyncagent_asgi_local::{RunQuery, Server, Thread};
+use asyncagent_core::{Message, Role, Status, ThreadId};
+use asyncagent_middleware::{TaskMetadata, is_notice, is_roster};
+
+use super::input::Printer;
+use crate::terminal::one_line;
+
+pub struct View {
+    server: Server,
+    thread_id: ThreadId,
+    pub print: Printer,
+    /// Where to break a streamed line. Without it, a reply is printed whole.
+    columns: Option<usize>,
+    /// The first message, and the first run, whose end hasn't been shown.
+    next: (usize, u64),
+    /// The id of the reply that is being streamed, and how much of it is shown.
+    streamed: (String, usize),
+}
+
+/// What [`View::catch_up`] found.
+pub struct Update {
+    pub thread: Arc<Thread>,
+    pub errors: Vec<String>,
+    /// Whether a notice told of a question.
+    pub asked: bool,
+}
+
+impl View {
+    /// Starts after all that the thread has now.
+    pub fn new(server: &Server, thread: &Thread, print: Printer, columns: Option<usize>) -> Self {
+        let next = (
+            thread.message_count,
+            thread.current.as_ref().map_or(thread.run_count, |run| run.number),
+        );
+        Self {
+            server: server.clone(),
+            thread_id: thread.id.clone(),
+            print,
+            columns,
+            next,
+            streamed: Default::default(),
+        }
+    }
+
+    /// Shows the end of the conversation so far.
+    pub async fn recap(&mut self) -> Result<()> {
+        for message in self
+            .server
+            .messages(&self.thread_id, self.next.0.saturating_sub(10)..self.next.0)
+            .await?
+        {
+            if message.role == Role::Human && !is_notice(&message) {
+                (self.print)(&format!("> {}", message.text()));
+            }
+            self.show(&message);
+        }
+        Ok(())
+    }
+
+    pub async fn catch_up(&mut self) -> Result<Update> {
+        let thread = self.server.thread(&self.thread_id).await?;
+        let mut asked = false;
+        for message in self.server.messages(&thread.id, self.next.0..thread.message_count).await? {
+            self.show(&message);
+            asked |= is_notice(&message)
+                && !is_roster(&message)
+                && TaskMetadata::of(&message).iter().any(|task| task.status == Status::Waiting);
+        }
+        self.stream(&thread);
+
+        let ended = thread.current.as_ref().map_or(thread.run_count, |run| run.number);
+        let mut errors = Vec::new();
+        if ended > self.next.1 {
+            // The margin is for runs that were queued after the thread was read.
+            let query = RunQuery {
+                limit: Some((thread.run_count - self.next.1) as usize + 100),
+                ..RunQuery::on(&thread.id)
+            };
+            let runs = self.server.runs(&query).await?;
+            errors.extend(
+                runs.iter()
+                    .rev()
+                    .filter(|run| (self.next.1..ended).contains(&run.number))
+                    .filter_map(|run| run.error.clone()),
+            );
+            if let Some(question) = thread.question() {
+                (self.print)(&format!("? {}", question.text()));
+            }
+        }
+        self.next = (thread.message_count, ended);
+        Ok(Update { thread, errors, asked })
+    }
+
+    /// Prints the lines of the reply that are complete, since the prompt is below them.
+    fn stream(&mut self, thread: &Thread) {
+        let Some((run, columns)) = thread.current.as_ref().zip(self.columns) else { return };
+        let rest = self.server.draft(run, |draft| {
+            if self.streamed.0 != draft.message_id && draft.position == thread.message_count {
+                self.streamed = (draft.message_id.clone(), 0);
+            }
+            draft
+                .text
+                .get(self.streamed.1..)
+                .filter(|_| draft.position == thread.message_count)
+                .map(str::to_owned)
+        });
+        if let Some(rest) = rest.flatten() {
+            self.streamed.1 += self.print_lines(&rest, columns.max(20));
+        }
+    }
+
+    /// Returns how many bytes it printed.
+    fn print_lines(&mut self, text: &str, columns: usize) -> usize {
+        let mut rest = text;
+        loop {
+            let full = rest.char_indices().nth(columns).map(|(end, _)| end);
+            let (line, after) = match (rest[..full.unwrap_or(rest.len())].find('\n'), full) {
+                (Some(end), _) => (&rest[..end], end + 1),
+                (None, Some(end)) => rest[..end]
+                    .rfind(' ')
+                    .map_or((&rest[..end], end), |space| (&rest[..space], space + 1)),
+                (None, None) => return text.len() - rest.len(),
+            };
+            (self.print)(line.trim_end_matches('\r'));
+            rest = &rest[after..];
+        }
+    }
+
+    fn show(&mut self, message: &Message) {
+        let text = message.text();
+        let tasks = TaskMetadata::of(message);
+        let line = |task: &TaskMetadata| {
+            format!("{} {}: {}", task.subagent, task.task_id, one_line(task.status.as_str(), 40))
+        };
+        match message.role {
+            Role::Ai => {
+                let shown =
+                    if message.id.as_ref() == Some(&self.streamed.0) { self.streamed.1 } else { 0 };
+                let mut rest = text.get(shown..).unwrap_or_default();
+                rest = &rest
+                    [self.columns.map_or(0, |columns| self.print_lines(rest, columns.max(20)))..];
+                if !rest.trim().is_empty() {
+                    (self.print)(rest.trim_end());
+                }
+            }
+            Role::Tool if message.is_error() || tasks.is_empty() => {
+                (self.print)(&format!(
+                    "  [{}] {}",
+                    message.name().unwrap_or("tool"),
+                    one_line(&text, 160)
+                ));
+            }
+            Role::Tool => {
+                for task in &tasks {
+                    (self.print)(&format!(
+                        "  [{}] {}",
+                        message.name().unwrap_or("tool"),
+                        line(task)
+                    ));
+                }
+            }
+            _ if is_notice(message) && !is_roster(message) => {
+                tasks.iter().for_each(|task| (self.print)(&format!("  [notice] {}", line(task))));
+            }
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,174 @@
+//! The file's text: variables filled in, and mistakes given their line. An error never quotes a
+//! value, which may be a secret.
+
+use std::{
+    fmt::Display,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Error, Result, anyhow};
+use serde::de::DeserializeOwned;
+use toml::{
+    Spanned,
+    de::{DeTable, DeValue},
+};
+
+/// The keys in whose values `${NAME}` is a variable. In a prompt or a command it is just text.
+const WITH_VARIABLES: [&str; 7] = ["model", "base_url", "env", "cwd", "url", "headers", "webhook"];
+
+#[derive(Default)]
+pub struct Document {
+    /// `None` for text that isn't the user's.
+    path: Option<PathBuf>,
+    text: String,
+}
+
+impl Document {
+    pub fn read(path: &Path) -> Result<Self> {
+        let bytes = std::fs::read(path).with_context(|| {
+            format!("{} can't be read (`asyncagent init` writes one)", path.display())
+        })?;
+        let text = String::from_utf8(bytes).map_err(|error| {
+            let line = error.as_bytes()[..error.utf8_error().valid_up_to()]
+                .split(|byte| *byte == b'\n')
+                .count();
+            anyhow!(
+                "{}:{line}: the file isn't UTF-8, as TOML must be: save it as UTF-8",
+                path.display()
+            )
+        })?;
+        Ok(Self { path: Some(path.into()), text })
+    }
+
+    pub fn unnamed(text: &str) -> Self {
+        Self { path: None, text: text.into() }
+    }
+
+    pub fn folder(&self) -> &Path {
+        self.path
+            .as_deref()
+            .and_then(Path::parent)
+            .filter(|folder| *folder != "")
+            .unwrap_or(Path::new("."))
+    }
+
+    fn at(&self, offset: usize, problem: impl Display) -> Error {
+        let line = self.text.as_bytes()[..offset.min(self.text.len())]
+            .split(|byte| *byte == b'\n')
+            .count();
+        match &self.path {
+            Some(path) => anyhow!("{}:{line}: {problem}", path.display()),
+            None => anyhow!("{problem}"),
+        }
+    }
+
+    /// The offsets of these keys, each inside the one before, for as far as they are there.
+    fn find(&self, keys: &[&str]) -> Vec<usize> {
+        let Ok(root) = DeTable::parse(&self.text) else { return Vec::new() };
+        let mut table = Some(root.get_ref());
+        let step = |wanted: &&str| {
+            let (key, value) = table?.iter().find(|(key, _)| key.get_ref() == wanted)?;
+            table = value.get_ref().as_table();
+            Some(key.span().start)
+        };
+        keys.iter().map_while(step).collect()
+    }
+
+    pub fn has(&self, keys: &[&str]) -> bool {
+        self.find(keys).len() == keys.len()
+    }
+
+    pub fn mistake(&self, keys: &[&str], problem: impl Display) -> Error {
+        self.at(self.find(keys).pop().unwrap_or(0), problem)
+    }
+
+    pub fn deserialize<T: DeserializeOwned>(&self) -> Result<T> {
+        let located = |error: toml::de::Error| {
+            self.at(error.span().map_or(0, |span| span.start), reword(error.message()))
+        };
+        let mut root = DeTable::parse(&self.text).map_err(located)?;
+        for (section, entries) in root.get_mut().iter_mut() {
+            let DeValue::Table(entries) = entries.get_mut() else { continue };
+            for (name, entry) in entries.iter_mut() {
+                let DeValue::Table(entry) = entry.get_mut() else { continue };
+                for (_, value) in
+                    entry.iter_mut().filter(|(key, _)| WITH_VARIABLES.contains(&&**key.get_ref()))
+                {
+                    self.fill_in(value)?;
+                }
+                if section.get_ref() == "subagents" {
+                    let own = Spanned::new(name.span(), DeValue::String(name.get_ref().clone()));
+                    if let Some(given) = entry.insert(Spanned::new(name.span(), "name".into()), own)
+                        && given.get_ref().as_str() != Some(name.get_ref())
+                    {
+                        return Err(self.at(
+                            given.span().start,
+                            "a subagent's name is that of its table: remove `name`",
+                        ));
+                    }
+                }
+            }
+        }
+        T::deserialize(toml::de::Deserializer::from(root)).map_err(located)
+    }
+
+    fn fill_in(&self, value: &mut Spanned<DeValue<'_>>) -> Result<()> {
+        let offset = value.span().start;
+        match value.get_mut() {
+            DeValue::String(text) => {
+                *text = expand(text).map_err(|problem| self.at(offset, problem))?.into()
+            }
+            DeValue::Table(table) => {
+                table.iter_mut().try_for_each(|(_, value)| self.fill_in(value))?
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+}
+
+/// Fills in each `${NAME}`. `$${` is a plain `${`.
+fn expand(mut text: &str) -> Result<String, String> {
+    let mut filled = String::new();
+    while let Some((before, after)) = text.split_once("${") {
+        if let Some(before) = before.strip_suffix('$') {
+            (filled, text) = (filled + before + "${", after);
+            continue;
+        }
+        let is_name = |name: &str| {
+            !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+        };
+        let (name, rest) = after
+            .split_once('}')
+            .filter(|(name, _)| is_name(name))
+            .ok_or("write a variable as `${NAME}`, and a plain `${` as `$${`")?;
+        let value = std::env::var(name).map_err(|_| {
+            format!("the variable {name} is not set: set it, or take it out of this line")
+        })?;
+        (filled, text) = (filled + before + &value, rest);
+    }
+    Ok(filled + text)
+}
+
+/// Takes values out of one of serde's messages, and puts a suggestion in.
+fn reword(message: &str) -> String {
+    if let Some((start, rest)) = message.split_once(" string \"")
+        && let Some((_, expected)) = rest.rsplit_once("\", ")
+    {
+        return format!("{start} a string, {expected}");
+    }
+    let message = message
+        .replace("unknown field", "unknown key")
+        .replace("missing field", "this table needs the key");
+    let mut quoted = message.split('`').skip(1).step_by(2);
+    let given = quoted
+        .next()
+        .filter(|_| message.starts_with("unknown"))
+        .map(str::to_lowercase)
+        .unwrap_or_default();
+    let likeness = quoted.map(|known| (strsim::jaro_winkler(&given, known), known));
+    match likeness.max_by(|a, b| a.0.total_cmp(&b.0)).filter(|(likeness, _)| *likeness > 0.8) {
+        Some((_, known)) => format!("{message}. Did you mean `{known}`?"),
+        None => message,
+    }
+}

@@ -1,0 +1,218 @@
+//! The configuration file.
+
+mod document;
+
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Error, Result};
+use asyncagent_core::{AsyncSubAgent, SpecError};
+use document::Document;
+use serde::Deserialize;
+
+pub const DEFAULT_FILE: &str = "asyncagent.toml";
+pub const TEMPLATE: &str = include_str!("template.toml");
+
+/// What `chat --model` uses when there is no file.
+const BUILT_IN: &str = r#"
+[agents.supervisor]
+system_prompt = "You help the user, and hand long or parallel work to background tasks."
+subagents = ["general"]
+
+[agents.general]
+system_prompt = "You work on one task in the background. Do it thoroughly, and reply with the result."
+
+[subagents.general]
+description = "A general assistant for any self-contained task."
+graph_id = "general"
+"#;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Config {
+    #[serde(default)]
+    pub agents: BTreeMap<String, AgentConfig>,
+    #[serde(default)]
+    pub subagents: BTreeMap<String, AsyncSubAgent>,
+    #[serde(default)]
+    pub limits: Limits,
+    #[serde(default)]
+    pub server: ServerConfig,
+    #[serde(skip)]
+    document: Document,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct AgentConfig {
+    pub model: Option<String>,
+    pub base_url: Option<String>,
+    pub api_key_env: Option<String>,
+    pub system_prompt: Option<String>,
+    #[serde(default)]
+    pub subagents: Vec<String>,
+    #[serde(default)]
+    pub ask_person: bool,
+    pub max_steps: Option<std::num::NonZeroUsize>,
+    pub token_budget: Option<u64>,
+    pub compact_at: Option<u64>,
+
+    pub command: Option<Vec<String>>,
+    #[serde(default)]
+    pub env: BTreeMap<String, String>,
+    pub cwd: Option<PathBuf>,
+    pub max_concurrent: Option<std::num::NonZeroUsize>,
+    #[serde(default)]
+    pub rerun: bool,
+
+    pub echo: Option<EchoConfig>,
+}
+
+/// Each kind of agent, with the keys that only it has.
+const KINDS: [(&str, &[&str]); 3] = [
+    (
+        "model",
+        &[
+            "base_url",
+            "api_key_env",
+            "system_prompt",
+            "subagents",
+            "ask_person",
+            "max_steps",
+            "token_budget",
+            "compact_at",
+        ],
+    ),
+    ("command", &["env", "cwd", "max_concurrent", "rerun"]),
+    ("echo", &[]),
+];
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct EchoConfig {
+    #[serde(default, with = "humantime_serde")]
+    pub delay: Duration,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Limits {
+    pub max_depth: Option<u32>,
+    pub max_tasks: Option<usize>,
+    pub max_running: Option<std::num::NonZeroUsize>,
+    pub max_queued: Option<usize>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ServerConfig {
+    #[serde(default)]
+    pub allow_private_webhooks: bool,
+    #[serde(default)]
+    pub allow_origins: Vec<String>,
+}
+
+impl Config {
+    /// `model` replaces the model of the agent that it names.
+    pub fn load(path: &Path, model: Option<(&str, &str)>) -> Result<Self> {
+        let mut config = Self::parse(Document::read(path)?)?;
+        if let Some((agent, model)) =
+            model.and_then(|(name, model)| Some((config.agents.get_mut(name)?, model)))
+        {
+            let provider = |model: &str| model.split(':').next().map(str::to_owned);
+            // An address and a key for one provider must not be used with another.
+            if agent.model.as_deref().is_some_and(|before| provider(before) != provider(model)) {
+                (agent.base_url, agent.api_key_env) = (None, None);
+            }
+            agent.model = Some(model.into());
+        }
+        config.validate()?;
+        Ok(config)
+    }
+
+    pub fn built_in(model: &str) -> Result<Self> {
+        let mut config = Self::parse(Document::unnamed(BUILT_IN))?;
+        config.agents.values_mut().for_each(|agent| agent.model = Some(model.into()));
+        Ok(config)
+    }
+
+    fn parse(document: Document) -> Result<Self> {
+        let parsed: Self = document.deserialize()?;
+        Ok(Self { document, ..parsed })
+    }
+
+    /// The folder that relative paths start from.
+    pub fn folder(&self) -> &Path {
+        self.document.folder()
+    }
+
+    /// An error at a key, with the file and the line.
+    pub fn mistake(&self, keys: &[&str], problem: impl std::fmt::Display) -> Error {
+        self.document.mistake(keys, problem)
+    }
+
+    pub fn spec_mistake(&self, error: SpecError) -> Error {
+        match &error {
+            SpecError::Field { subagent, field, .. } => {
+                self.mistake(&["subagents", subagent, field], &error)
+            }
+            _ => error.into(),
+        }
+    }
+
+    fn validate(&self) -> Result<()> {
+        if self.agents.is_empty() {
+            return Err(self.mistake(
+                &[],
+                "there are no agents: add an `[agents.NAME]`, or see `asyncagent init`",
+            ));
+        }
+        for (name, agent) in &self.agents {
+            let given = [agent.model.is_some(), agent.command.is_some(), agent.echo.is_some()];
+            if given.iter().filter(|given| **given).count() != 1 {
+                return Err(self.mistake(
+                    &["agents", name],
+                    format!("agent `{name}` needs exactly one of `model`, `command` and `echo`"),
+                ));
+            }
+            for ((kind, keys), _) in KINDS.iter().zip(given).filter(|(_, given)| !given) {
+                if let Some(key) = keys.iter().find(|key| self.document.has(&["agents", name, key]))
+                {
+                    return Err(self.mistake(
+                        &["agents", name, key],
+                        format!("`{key}` is only for an agent with `{kind}`: remove it"),
+                    ));
+                }
+            }
+            if let Some(missing) =
+                agent.subagents.iter().find(|wanted| !self.subagents.contains_key(*wanted))
+            {
+                let problem = format!(
+                    "there is no subagent `{missing}`: add `[subagents.{missing}]`{}",
+                    or_use(self.subagents.keys())
+                );
+                return Err(self.mistake(&["agents", name, "subagents"], problem));
+            }
+        }
+        for (name, spec) in &self.subagents {
+            spec.validate().map_err(|error| self.spec_mistake(error))?;
+            let graph = &spec.graph_id;
+            if spec.url.is_none() && !self.agents.contains_key(graph) {
+                let problem = format!(
+                    "no agent is called `{graph}`: add `[agents.{graph}]` or a `url`{}",
+                    or_use(self.agents.keys())
+                );
+                return Err(self.mistake(&["subagents", name, "graph_id"], problem));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn or_use<'a>(names: impl Iterator<Item = &'a String>) -> String {
+    let names: Vec<_> = names.map(String::as_str).collect();
+    if names.is_empty() { String::new() } else { format!(", or use one of: {}", names.join(", ")) }
+}

@@ -1,0 +1,88 @@
+//! The `asyncagent` command.
+
+mod agents;
+mod chat;
+mod config;
+mod demo;
+mod deployment;
+mod serve;
+mod terminal;
+
+use std::{fs, io::Write, path::PathBuf, process::ExitCode, time::Duration};
+
+use anyhow::{Context, Result};
+use clap::Parser;
+use deployment::Source;
+use tracing_subscriber::EnvFilter;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// Background subagents for LLM agents.
+#[derive(Parser)]
+#[command(version)]
+enum Command {
+    /// Shows a supervisor starting, steering, cancelling and collecting tasks. Needs no key.
+    Demo,
+    /// Talks to a supervisor.
+    Chat(chat::Options),
+    /// Serves the configured agents to LangGraph and Agent Protocol clients.
+    Serve(serve::Options),
+    /// Writes a commented configuration.
+    Init {
+        /// Where to write it.
+        #[arg(long, value_name = "FILE", default_value = config::DEFAULT_FILE)]
+        config: PathBuf,
+    },
+    /// Deletes the threads that have been at rest for some time.
+    Prune {
+        /// How long, such as `30d`.
+        #[arg(long, value_name = "AGE", value_parser = humantime::parse_duration)]
+        older_than: Duration,
+        #[command(flatten)]
+        source: Source,
+    },
+}
+
+async fn run(command: Command) -> Result<ExitCode> {
+    match command {
+        Command::Demo => demo::run().await?,
+        Command::Chat(options) => return chat::run(options).await,
+        Command::Serve(options) => serve::run(options).await?,
+        Command::Init { config } => {
+            let name = config.display();
+            let mut file =
+                fs::File::create_new(&config).with_context(|| format!("{name} was not written"))?;
+            file.write_all(config::TEMPLATE.as_bytes())?;
+            terminal::say(&format!(
+                "Wrote {name}. Choose a model in it, then run `asyncagent chat`."
+            ));
+        }
+        Command::Prune { older_than, source } => {
+            let server = source.open(None).await?;
+            let deleted = server.prune(older_than).await;
+            server.shutdown().await;
+            terminal::say(&format!("Threads deleted: {}", deleted?));
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn main() -> ExitCode {
+    let command = Command::parse();
+    // Libraries' debug logs can hold requests, so a bare level applies to our own crates only.
+    let wanted = std::env::var("ASYNCAGENT_LOG").unwrap_or_else(|_| "warn".into());
+    let filter =
+        EnvFilter::new(if wanted.contains('=') { wanted } else { format!("asyncagent={wanted}") });
+    tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).init();
+
+    let outcome = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
+        let outcome = runtime.block_on(run(command));
+        runtime.shutdown_background();
+        outcome
+    });
+    outcome.unwrap_or_else(|error| {
+        terminal::warn(&format!("error: {error:#}"));
+        ExitCode::FAILURE
+    })
+}

@@ -1,0 +1,53 @@
+//! Writing to a person, and hearing that they want us to stop.
+
+use std::io::{self, Write};
+
+/// Text with nothing in it that a terminal would act on.
+pub fn harmless(text: &str) -> String {
+    let reorders = |c| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    let mut safe = String::with_capacity(text.len());
+    for c in text.replace("\r\n", "\n").chars() {
+        match c {
+            '\n' | '\t' => safe.push(c),
+            _ if c.is_control() || reorders(c) => safe.extend(c.escape_default()),
+            _ => safe.push(c),
+        }
+    }
+    safe
+}
+
+/// The start of a text, on one line.
+pub fn one_line(text: &str, limit: usize) -> String {
+    let mut words =
+        text.split_whitespace().flat_map(|word| " ".chars().chain(word.chars())).skip(1);
+    let line: String = words.by_ref().take(limit).collect();
+    if words.next().is_some() { line + "…" } else { line }
+}
+
+/// Prints a line. A reader that has gone away is no reason to stop work.
+pub fn say(text: &str) {
+    let _ = writeln!(io::stdout(), "{}", harmless(text));
+}
+
+pub fn warn(text: &str) {
+    let _ = writeln!(io::stderr(), "{}", harmless(text));
+}
+
+/// Resolves on Ctrl-C or a request to terminate. The handlers are in place when this returns.
+#[cfg(unix)]
+pub fn stop_requested() -> io::Result<impl Future<Output = ()>> {
+    use tokio::signal::unix::{SignalKind, signal};
+    let (mut interrupt, mut terminate) =
+        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    Ok(async move {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    })
+}
+
+#[cfg(not(unix))]
+pub fn stop_requested() -> io::Result<impl Future<Output = ()>> {
+    Ok(async { drop(tokio::signal::ctrl_c().await) })
+}

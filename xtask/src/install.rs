@@ -1,0 +1,90 @@
+//! Puts the peers and SDKs, at pinned versions, under `target/interop`.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use xshell::{Shell, cmd};
+
+fn home(sh: &Shell) -> PathBuf {
+    sh.current_dir().join("target/interop")
+}
+
+/// Runs `install` unless `folder` was made from the same `lockfile`.
+fn cached(
+    sh: &Shell,
+    folder: &Path,
+    lockfile: &str,
+    install: impl FnOnce() -> Result<()>,
+) -> Result<()> {
+    let (wanted, stamp) = (sh.read_file(lockfile)?, folder.join("installed-from"));
+    if sh.read_file(&stamp).ok().as_ref() != Some(&wanted) {
+        sh.remove_path(folder)?;
+        sh.create_dir(folder)?;
+        install()?;
+        sh.write_file(stamp, wanted)?;
+    }
+    Ok(())
+}
+
+/// The `bin` folder of a Python environment with the peers, the SDK and the linter.
+pub fn python(sh: &Shell) -> Result<PathBuf> {
+    let venv = home(sh).join("python");
+    cached(sh, &venv, "interop/requirements.txt", || {
+        let create = |version: &&str| {
+            // pyenv has a shim for every version, which works only when that version is chosen.
+            let python = sh.cmd(format!("python{version}")).env("PYENV_VERSION", version);
+            python.args(["-m", "venv"]).arg(&venv).quiet().ignore_stderr().run().is_ok()
+        };
+        if !["3.12", "3.13"].iter().any(create) {
+            cmd!(sh, "uv venv --seed --python 3.12 {venv}").run().context(
+                "Aegra needs Python 3.12 or 3.13. Install it with its venv module, or install uv, which fetches it",
+            )?;
+        }
+        Ok(cmd!(
+            sh,
+            "{venv}/bin/python -m pip install --quiet --no-deps -r interop/requirements.txt"
+        )
+        .run()?)
+    })?;
+    Ok(venv.join("bin"))
+}
+
+/// A folder whose `node_modules` has the JavaScript SDK and the linter.
+pub fn node(sh: &Shell) -> Result<PathBuf> {
+    let folder = home(sh).join("node");
+    cached(sh, &folder, "interop/package-lock.json", || {
+        sh.copy_file("interop/package.json", &folder)?;
+        sh.copy_file("interop/package-lock.json", &folder)?;
+        cmd!(sh, "npm ci --silent --prefix {folder}")
+            .run()
+            .context("the JavaScript SDK's test needs Node.js 20 or later, with npm")
+    })?;
+    Ok(folder)
+}
+
+/// The folder with `initdb` and `postgres`.
+pub fn postgres(sh: &Shell) -> Result<PathBuf> {
+    let find = || {
+        let debian = sh
+            .read_dir("/usr/lib/postgresql")
+            .unwrap_or_default()
+            .into_iter()
+            .map(|version| version.join("bin"));
+        let path = std::env::var_os("PATH").unwrap_or_default();
+        debian
+            .rev()
+            .chain(std::env::split_paths(&path))
+            .find(|folder| folder.join("initdb").exists())
+    };
+    if find().is_none() && rustix::process::geteuid().is_root() {
+        let _ = cmd!(sh, "apt-get update")
+            .run()
+            .and_then(|()| cmd!(sh, "apt-get install -y postgresql").run());
+    }
+    match find() {
+        Some(folder) => Ok(folder),
+        None => bail!(
+            "Aegra needs PostgreSQL. Run `sudo apt-get install postgresql` or `brew install postgresql`"
+        ),
+    }
+}

@@ -1,0 +1,137 @@
+//! Starts `langgraph dev`, and Aegra on PostgreSQL, on loopback.
+
+use std::{
+    fs::{self, File},
+    net::{TcpListener, TcpStream},
+    os::unix::{fs::PermissionsExt, process::CommandExt},
+    path::Path,
+    process::{Child, Command, Stdio},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, bail};
+use rustix::process::{Pid, Signal, geteuid, kill_process};
+use tempfile::TempDir;
+use xshell::{Shell, cmd};
+
+use crate::install;
+
+/// The servers, which stop when this is dropped.
+pub struct Peers {
+    children: Vec<Child>,
+    folder: TempDir,
+}
+
+/// Also puts in the shell's environment all that the tests need to find them.
+pub fn start(sh: &Shell) -> Result<Peers> {
+    let (python, node, postgres) =
+        (install::python(sh)?, install::node(sh)?, install::postgres(sh)?);
+    let mut peers = Peers { children: Vec::new(), folder: TempDir::new()? };
+    let folder = peers.folder.path().to_owned();
+    fs::set_permissions(&folder, fs::Permissions::from_mode(0o755))?;
+    for file in ["graphs.py", "graphs.json"] {
+        sh.copy_file(Path::new("interop").join(file), &folder)?;
+    }
+    let listeners = [(); 3].map(|()| TcpListener::bind("127.0.0.1:0"));
+    let ports =
+        listeners.into_iter().map(|listener| Ok(listener?.local_addr()?.port().to_string()));
+    let ports = ports.collect::<Result<Vec<_>>>()?;
+    let [database, langgraph, aegra] = [&ports[0], &ports[1], &ports[2]];
+
+    let data = sh.create_dir(folder.join("postgres"))?;
+    // PostgreSQL refuses to run as root.
+    let user: Option<u32> = geteuid()
+        .is_root()
+        .then(|| anyhow::Ok(cmd!(sh, "id -u nobody").read()?.parse()?))
+        .transpose()?;
+    std::os::unix::fs::chown(&data, user, None)?;
+    let as_user = |program: &str| {
+        let mut command = Command::new(postgres.join(program));
+        command.arg("-D").arg(&data).current_dir(&folder);
+        user.iter().for_each(|&user| _ = command.uid(user));
+        command
+    };
+    let init = as_user("initdb")
+        .args(["-U", "postgres", "-A", "trust", "-E", "UTF8", "--no-sync", "--no-locale"])
+        .output()?;
+    if !init.status.success() {
+        bail!("initdb failed: {}", String::from_utf8_lossy(&init.stderr));
+    }
+    peers.spawn(
+        "postgres",
+        database,
+        as_user("postgres").args(["-h", "127.0.0.1", "-k", "", "-p", database]),
+    )?;
+
+    let quiet = [
+        ("LANGGRAPH_CLI_NO_ANALYTICS", "1"),
+        ("LANGGRAPH_NO_VERSION_CHECK", "true"),
+        ("LANGSMITH_TRACING", "false"),
+        ("LOG_LEVEL", "WARNING"),
+    ];
+    let mut command = Command::new(python.join("langgraph"));
+    command.args([
+        "dev",
+        "--config",
+        "graphs.json",
+        "--no-browser",
+        "--no-reload",
+        "--allow-blocking",
+    ]);
+    command
+        .args(["--n-jobs-per-worker", "200", "--host", "127.0.0.1", "--port", langgraph])
+        .envs(quiet);
+    peers.spawn("langgraph", langgraph, &mut command)?;
+
+    let mut command = Command::new(python.join("uvicorn"));
+    command
+        .args(["aegra_api.main:app", "--no-access-log", "--host", "127.0.0.1", "--port", aegra])
+        .envs(quiet);
+    command.env("AEGRA_CONFIG", "graphs.json");
+    command.env("DATABASE_URL", format!("postgresql://postgres@127.0.0.1:{database}/postgres"));
+    peers.spawn("aegra", aegra, &mut command)?;
+
+    sh.set_var("INTEROP_LANGGRAPH_URL", format!("http://127.0.0.1:{langgraph}"));
+    sh.set_var("INTEROP_AEGRA_URL", format!("http://127.0.0.1:{aegra}"));
+    sh.set_var("INTEROP_PYTHON", python.join("python"));
+    sh.set_var("INTEROP_NODE", node);
+    Ok(peers)
+}
+
+impl Peers {
+    /// Starts a server, and waits until it listens.
+    fn spawn(&mut self, name: &str, port: &str, command: &mut Command) -> Result<()> {
+        let log_path = self.folder.path().join(format!("{name}.log"));
+        let log = File::create(&log_path)?;
+        command
+            .current_dir(self.folder.path())
+            .stdin(Stdio::null())
+            .stdout(log.try_clone()?)
+            .stderr(log);
+        self.children.push(command.spawn().with_context(|| format!("{name} can't be started"))?);
+        let deadline = Instant::now() + Duration::from_secs(120);
+        while TcpStream::connect(format!("127.0.0.1:{port}")).is_err() {
+            let exited = self.children.last_mut().and_then(|child| child.try_wait().ok().flatten());
+            if exited.is_some() || Instant::now() > deadline {
+                bail!("{name} didn't start:\n{}", fs::read_to_string(log_path)?);
+            }
+            std::thread::sleep(Duration::from_millis(100));
+        }
+        eprintln!("{name} is on port {port}");
+        Ok(())
+    }
+}
+
+impl Drop for Peers {
+    fn drop(&mut self) {
+        for child in self.children.iter_mut().rev() {
+            let _ = kill_process(Pid::from_child(child), Signal::INT);
+            let deadline = Instant::now() + Duration::from_secs(5);
+            while matches!(child.try_wait(), Ok(None)) && Instant::now() < deadline {
+                std::thread::sleep(Duration::from_millis(50));
+            }
+            let _ = child.kill();
+            let _ = child.wait();
+        }
+    }
+}
