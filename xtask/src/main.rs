@@ -43,7 +43,11 @@ fn main() -> Result<()> {
         }
         Task::Lint => lint::run(&sh)?,
         Task::Bench { filter } => {
-            cmd!(sh, "cargo bench --locked -p asyncagent --bench speed -- {filter...}").run()?
+            let bench = ["bench", "--locked", "-p", "asyncagent", "--bench", "speed"];
+            cmd!(sh, "cargo {bench...} --no-run").run()?;
+            let needs_peers = filter.as_ref().is_none_or(|filter| "http".contains(filter));
+            let _peers = needs_peers.then(|| peers::start(&sh)).transpose()?;
+            cmd!(sh, "cargo {bench...} -- {filter...}").run()?;
         }
         Task::WithPeers { command } => {
             let _peers = peers::start(&sh)?;

@@ -165,9 +165,13 @@ impl TaskRecord {
         self.runs.iter().rfind(|run| run.key == key)
     }
 
-    /// The newest run.
+    /// The newest run, leaving aside follow-ups that came to nothing and are dealt with.
     pub fn latest(&self) -> &RunRecord {
-        &self.runs[self.runs.len() - 1]
+        let void = |run: &RunRecord| {
+            run.run_id.is_none()
+                && (run.superseded || (run.reported && run.status == Status::Error))
+        };
+        self.runs.iter().rfind(|run| !void(run)).unwrap_or(&self.runs[0])
     }
 
     /// The newest run's status.

@@ -49,3 +49,18 @@ fn a_base_url_has_one_spelling() {
         assert_eq!(local().with_url(url).base_url(), Ok(Some("https://example.com/api".into())));
     }
 }
+
+#[test]
+fn only_public_addresses_count_as_public() {
+    let private = "0.0.0.0 10.1.2.3 127.0.0.1 100.64.0.1 169.254.0.1 172.31.0.1 192.168.0.1 198.18.0.1 224.0.0.1 \
+        255.255.255.255 :: ::1 fe80::1 fd00::1 ff02::1 ::ffff:10.0.0.1 ::127.0.0.1 64:ff9b::7f00:1 2002:c0a8:1:: 2001::1";
+    let public = "1.1.1.1 100.128.0.1 172.32.0.1 2606:4700::1 ::ffff:1.1.1.1 64:ff9b::101:101";
+    for (addresses, expected) in [(private, false), (public, true)] {
+        for address in addresses.split_whitespace() {
+            assert_eq!(is_public_address(address.parse().unwrap()), expected, "{address}");
+        }
+    }
+    for url in ["http://localhost.", "http://a.LOCALHOST", "http://2130706433", "http://[::1]:1"] {
+        assert!(has_private_host(&parse_http_url(url).unwrap()), "{url}");
+    }
+}

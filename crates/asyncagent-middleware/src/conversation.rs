@@ -130,6 +130,10 @@ impl Conversation {
         calls.collect()
     }
 
+    pub(crate) fn may_have_run(&self, call: &Call<'_>) -> bool {
+        call.seeded && !self.untried.lock().contains(&call.key)
+    }
+
     /// Whether the call may have run before. From now on it may have.
     pub(crate) fn begin(&self, call: &Call<'_>) -> bool {
         call.seeded && !self.untried.lock().remove(&call.key)

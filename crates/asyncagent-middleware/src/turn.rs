@@ -2,7 +2,9 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use asyncagent_core::{Command, Location, Message, RunRequest, TaskId, TaskRecord, Unanswered};
+use asyncagent_core::{
+    ClientError, Command, Location, Message, RunRequest, TaskId, TaskRecord, Unanswered,
+};
 use futures::{FutureExt, Stream, StreamExt, future::join_all, stream::SelectAll};
 use parking_lot::Mutex;
 
@@ -75,10 +77,21 @@ impl<'a> Turn<'a> {
     }
 
     /// The one task that a call names.
-    pub fn target(&self, call: &Call<'_>) -> Option<TaskId> {
+    fn target(&self, call: &Call<'_>) -> Option<TaskId> {
         let args =
             Args::new(&call.call.args).ok().filter(|_| self.tool(call) != Some(Tool::Start))?;
         Some(tools::named_task(self, &args).ok()?.task_id.clone())
+    }
+
+    /// Whether one of these later calls is an update that this task has taken. If so, the call
+    /// that is being replayed ran to its end, and must not act again.
+    pub async fn overtaken(&self, task: &Tracked, later: &[Call<'_>]) -> Result<bool, ClientError> {
+        for call in later.iter().filter(|call| self.tool(call) == Some(Tool::Update)) {
+            if self.target(call).as_ref() == Some(&task.id) && task.was_sent(call.key).await? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// Each pending call's command, with the call's place.
@@ -91,6 +104,9 @@ impl<'a> Turn<'a> {
             let mut calls = turn.conversation.last_calls();
             calls.retain(|call| call.result.is_none() && turn.tool(call).is_some());
             let calls = &calls;
+            // A cancel that was never saved may have dropped follow-ups that still look queued.
+            let cancels = calls.iter().filter(|call| turn.tool(call) == Some(Tool::Cancel) && turn.conversation.may_have_run(call));
+            let _pauses: Vec<_> = cancels.filter_map(|call| Some(turn.track(&turn.record(turn.target(call)?.as_str())?).pause())).collect();
             // Listing and waiting touch every task, so nothing runs beside them.
             let is_barrier = |place: &usize| matches!(turn.tool(&calls[*place]), Some(Tool::List | Tool::Wait));
             let places: Vec<usize> = (0..calls.len()).collect();
@@ -132,7 +148,8 @@ impl<'a> Turn<'a> {
                 Some(Tool::Start) => tools::start::run(self, &args, call.key, replay).await,
                 Some(Tool::Check) => tools::check::run(self, &args).await,
                 Some(Tool::Update) => {
-                    Box::pin(tools::update::run(self, &args, call.key, replay)).await
+                    Box::pin(tools::update::run(self, &args, call.key, replay.then_some(later)))
+                        .await
                 }
                 Some(Tool::Cancel) => {
                     Box::pin(tools::cancel::run(self, &args, if replay { later } else { &[] }))

@@ -5,7 +5,7 @@ use axum::{Router, extract::DefaultBodyLimit, middleware, serve::ListenerExt};
 use secrecy::SecretString;
 use tokio::net::TcpListener;
 
-use crate::{extract::MAX_BODY, guard, routes};
+use crate::{error::Refusal, extract::MAX_BODY, guard, routes};
 
 /// The HTTP interface of a [`Server`].
 #[must_use]
@@ -72,8 +72,10 @@ impl Api {
         }
         let server = self.server.clone();
         let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
-        let serving =
-            axum::serve(listener, self.router()).with_graceful_shutdown(server.stopping());
+        // Only here, since a router with a fallback can't be merged into an app that has one.
+        let router =
+            self.router().fallback(async || Refusal::not_found("this server has no such route"));
+        let serving = axum::serve(listener, router).with_graceful_shutdown(server.stopping());
         tokio::select! {
             served = serving => served,
             // A client that has stopped reading must not hold the process.

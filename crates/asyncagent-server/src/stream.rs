@@ -33,19 +33,18 @@ impl Modes {
     /// The modes in a request's `stream_mode`. Empty for the default.
     pub fn names(stream_mode: &Value) -> Result<Vec<String>> {
         let list = stream_mode.as_array().map_or(std::slice::from_ref(stream_mode), Vec::as_slice);
-        let names =
-            list.iter().filter(|mode| !mode.is_null() && **mode != "").map(|mode| {
-                match mode.as_str() {
-                    // No graph here writes custom events, so that mode is simply empty.
-                    Some(name @ ("values" | "updates" | "messages-tuple" | "custom")) => {
-                        Ok(name.to_owned())
-                    }
-                    name => Err(Refusal::unsupported(&format!(
-                        "stream_mode: {}",
-                        name.unwrap_or("not text")
-                    ))),
+        let names = list.iter().filter(|mode| !mode.is_null() && **mode != "").map(|mode| {
+            match mode.as_str() {
+                // No graph here writes custom events, so that mode is simply empty.
+                Some(name @ ("values" | "updates" | "messages-tuple" | "custom")) => {
+                    Ok(name.to_owned())
                 }
-            });
+                name => Err(Refusal::unsupported(&format!(
+                    "stream_mode: {}",
+                    name.unwrap_or("not text")
+                ))),
+            }
+        });
         names
             .collect::<Result<Vec<_>>>()
             .map(|names| if names == ["values"] { Vec::new() } else { names })

@@ -93,6 +93,7 @@ impl Dialect for AgentProtocol {
         http: &Transport,
         task: &TaskRef,
         run: &WireRun,
+        _earlier: &[WireRun],
         seen: &mut Observation,
     ) -> Result<(), ClientError> {
         let values = match http.repeatable(http.get(&["runs", task.run_id.as_str(), "wait"])?).await

@@ -52,14 +52,21 @@ impl Langgraph {
         http: &Transport,
         task: &TaskRef,
         run: &WireRun,
+        earlier: &[WireRun],
     ) -> Result<Value, ClientError> {
         let state = self.state(http, &task.thread_id).await?;
         let is_its_own = |state: &Value| {
             state["metadata"]["run_id"].as_str().is_none_or(|id| id == task.run_id.as_str())
         };
         // An answer that leads to another question or an error saves no checkpoint of its own.
-        if is_its_own(&state) || (run.is_answer() && next_nodes(&state).is_some()) {
+        let continued = run.is_answer()
+            && earlier.iter().any(|run| state["metadata"]["run_id"] == run.id.as_str());
+        if is_its_own(&state) || continued {
             return Ok(state);
+        }
+        // Aegra keeps each run's output, and fails on a history that is filtered.
+        if let Some(output) = run.body.get("output") {
+            return Ok(json!({"values": output}));
         }
         let body = json!({"limit": 1, "metadata": {"run_id": task.run_id}});
         let history = http
@@ -67,7 +74,7 @@ impl Langgraph {
             .await?;
         let own =
             history.and_then(|mut history| history.get_mut(0).map(Value::take)).filter(is_its_own);
-        Ok(own.unwrap_or_else(|| json!({"values": run.body["output"]})))
+        Ok(own.unwrap_or_default())
     }
 }
 
@@ -121,9 +128,10 @@ impl Dialect for Langgraph {
         http: &Transport,
         task: &TaskRef,
         run: &WireRun,
+        earlier: &[WireRun],
         seen: &mut Observation,
     ) -> Result<(), ClientError> {
-        let state = self.state_after(http, task, run).await?;
+        let state = self.state_after(http, task, run, earlier).await?;
         // A run that asks is `success` on LangGraph Server, and `interrupted` on Aegra.
         let breakpoint = next_nodes(&state).filter(|_| seen.status == Status::Success);
         let breakpoint = breakpoint.map(|nodes| Question {
@@ -165,15 +173,14 @@ impl Dialect for Langgraph {
         thread: &ThreadId,
         answer: Value,
     ) -> Result<Value, ClientError> {
+        let state = http.optional(http.get(&["threads", thread.as_str(), "state"])?).await?;
+        // A minimal server would take the command for a run with no input.
+        let state = state.ok_or(ClientError::Unsupported("pass on a person's answer"))?;
         // By id, so that it reaches one question only, and `false` or an object is a plain answer.
-        Ok(
-            match open_question(&self.state(http, thread).await?)
-                .filter(|question| !question.id.is_empty())
-            {
-                Some(question) => json!({question.id: answer}),
-                None => answer,
-            },
-        )
+        Ok(match open_question(&state).filter(|question| !question.id.is_empty()) {
+            Some(question) => json!({question.id: answer}),
+            None => answer,
+        })
     }
 
     fn narrowing(&self, ids: &[&ThreadId]) -> JsonMap {

@@ -59,6 +59,7 @@ pub trait Dialect: Send + Sync + 'static {
         http: &Transport,
         task: &TaskRef,
         run: &WireRun,
+        earlier: &[WireRun],
         seen: &mut Observation,
     ) -> Result<(), ClientError>;
     /// Fills in what a live run is doing.
@@ -265,13 +266,15 @@ impl<D: Dialect> Threaded<D> {
         seen.progress.active_at = wire::time(&run.body["updated_at"]);
         seen.error =
             ["error", "error_message"].iter().find_map(|field| wire::error_text(&run.body[field]));
-        self.dialect.outcome(&self.http, task, &run, &mut seen).await?;
 
         let runs = self.runs(&task.thread_id).await?.unwrap_or_default();
         if let Some(key) = &run.key {
             self.with_key(&task.thread_id, &runs, key).await?;
         }
-        let mut later = runs.iter().skip_while(|other| other.id != run.id).skip(1);
+        let (earlier, later) =
+            runs.split_at(runs.iter().position(|other| other.id == run.id).unwrap_or(runs.len()));
+        self.dialect.outcome(&self.http, task, &run, earlier, &mut seen).await?;
+        let mut later = later.iter().skip(1);
         if let Some(next) = later.find(|other| other.key.is_none() || other.key != run.key) {
             (seen.next_run, seen.answered) = (Some(next.id.clone()), next.is_answer());
         }

@@ -20,25 +20,17 @@ pub async fn run(turn: &Turn<'_>, args: &Args<'_>, later: &[Call<'_>]) -> Result
         Ok(Reply::one(report, &snapshot.record, snapshot.record.latest()))
     };
 
-    // If a later update of the same turn was taken, this cancel is done, and must not stop that.
-    let is_update = |call: &&Call<'_>| call.call.name == turn.shared.names.update;
-    for update in later
-        .iter()
-        .filter(is_update)
-        .filter(|call| turn.target(call).as_ref() == Some(&record.task_id))
-    {
-        if task.landed(update.key).await == Ok(true) {
+    let stopped = match turn.overtaken(&task, later).await {
+        Ok(true) => {
             return reply(
                 task.snapshot(),
                 true,
                 "It was stopped, and then took your next update.".into(),
             );
         }
-    }
-
-    let stopped = match task.read(|snapshot| snapshot.record.is_live()) {
-        true => task.cancel().await,
-        false => Ok(()),
+        Err(error) if error.is_transient() => Err(error),
+        // Even a task that looks finished may have been given a run that we haven't heard of.
+        _ => task.cancel().await,
     };
     let mut snapshot = task.snapshot();
     for outcome in snapshot

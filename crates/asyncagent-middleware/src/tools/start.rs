@@ -88,7 +88,14 @@ pub async fn run(
         None => {
             let launch = prepare(turn, subagent, description, key)?;
             limits::admit(turn, &subagent.spec).await?;
-            turn.shared.launches.send(subagent, launch).await
+            let thread_id = Some(launch.thread_id.clone());
+            turn.shared.launches.send(subagent, launch).await.map_err(|error| match error {
+                // The first try may still be on its way.
+                ClientError::Unreachable(cause) if replay => {
+                    ClientError::OutcomeUnknown { thread_id, cause }
+                }
+                error => error,
+            })
         }
     };
     let (record, note) = match outcome {

@@ -2,23 +2,28 @@ use asyncagent_core::{ClientError, Message, Status, TaskRecord, Uuid};
 
 use super::{Args, Failure, Reply, limits, named_task};
 use crate::{
+    conversation::Call,
     report::{Report, shorten},
     tracking::Sent,
     turn::Turn,
 };
 
+/// `replay` holds the calls after this one, if this one may have run before.
 pub async fn run(
     turn: &Turn<'_>,
     args: &Args<'_>,
     key: Uuid,
-    replay: bool,
+    replay: Option<&[Call<'_>]>,
 ) -> Result<Reply, Failure> {
     let record = named_task(turn, args)?;
     let message = args.text(&["message"])?;
     let task = turn.track(&record);
     let sent = match replay {
-        true => task.landed(key).await,
-        false => Ok(false),
+        Some(later) => match task.landed(key).await {
+            Ok(false) => turn.overtaken(&task, later).await,
+            landed => landed,
+        },
+        None => Ok(false),
     };
     let request =
         turn.with_context(task.request(key, vec![Message::human(message)]), &record.location);

@@ -1,6 +1,6 @@
 //! How observations change one task's record. Nothing here does I/O.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use asyncagent_core::{
     ClientError, Observation, RunId, RunRecord, Status, TaskRecord, TaskRef, Timestamp, Uuid, clock,
@@ -87,23 +87,38 @@ pub struct Knowledge {
     /// Whether a follow-up is on its way, which must not be taken for somebody else's run.
     pub sending: bool,
     /// Queued follow-ups that certainly haven't been sent.
-    pub untried: Vec<Uuid>,
+    pub untried: BTreeSet<Uuid>,
     /// The run that is being stopped for passing its deadline, and the text that says so.
     pub overdue: Option<(Uuid, String)>,
+    /// Whether the server took the last cancel. Some go on showing a question afterwards.
+    pub cancel_taken: bool,
+    /// The number of the last look that was planned, that was answered, and that failed.
     planned: u64,
     applied: u64,
+    failed: u64,
 }
 
 impl Knowledge {
     pub fn new(record: TaskRecord) -> Self {
-        let snapshot = Snapshot { record, stale: None, seen: Vec::new() };
+        // No server can be asked about a run that ended without reaching one.
+        let never_sent =
+            record.runs().iter().filter(|run| run.run_id.is_none() && run.status.is_terminal());
+        let seen = never_sent.map(|run| {
+            let what = run.unsent.as_ref().map_or(&record.description, |(_, text)| text);
+            let failure =
+                Observation::failure(format!("No server confirmed that this was sent: {what}"));
+            (run.key, Arc::new(with_status(failure, &run.status)))
+        });
+        let snapshot = Snapshot { seen: seen.collect(), record, stale: None };
         Self {
             snapshot,
             sending: false,
-            untried: Vec::new(),
+            untried: BTreeSet::new(),
             overdue: None,
+            cancel_taken: false,
             planned: 0,
             applied: 0,
+            failed: 0,
         }
     }
 
@@ -148,7 +163,6 @@ impl Knowledge {
         if probe.order < self.applied {
             return false;
         }
-        self.applied = probe.order;
         let seen = match answer {
             Ok(seen) => seen,
             Err(error @ ClientError::NotFound(_)) => {
@@ -157,10 +171,13 @@ impl Knowledge {
             Err(error) => {
                 let since = self.snapshot.stale.take().map_or_else(clock::now, |(since, _)| since);
                 self.snapshot.stale = Some((since, error.to_string().into()));
+                self.failed = self.failed.max(probe.order);
                 return false;
             }
         };
-        self.snapshot.stale = None;
+        self.applied = probe.order;
+        // One run's answer doesn't make up for another's failure in the same look.
+        self.snapshot.stale.take_if(|_| probe.order > self.failed);
         let adopted = seen.next_run.as_ref().is_some_and(|next| self.adopt(probe.key, next));
         if probe.followed && seen.next_run.is_none() {
             // This client answers for a task's latest run only.
@@ -188,8 +205,11 @@ impl Knowledge {
     }
 
     pub fn push_run(&mut self, key: Uuid, fill: impl FnOnce(&mut RunRecord)) {
-        let mut run =
-            RunRecord::new(self.record().latest().number.saturating_add(1), key, clock::now());
+        let mut run = RunRecord::new(
+            self.record().runs().last().map_or(0, |last| last.number.saturating_add(1)),
+            key,
+            clock::now(),
+        );
         fill(&mut run);
         self.snapshot.record.merge_run(&run);
     }
@@ -200,13 +220,7 @@ impl Knowledge {
 
     /// Ends a run that was followed up, when its server can say no more about it.
     pub fn close_unseen(&mut self, key: Uuid) {
-        let Some(run) = self
-            .record()
-            .run(key)
-            .filter(|run| self.snapshot.outcome(run).is_none() || !run.status.is_terminal())
-        else {
-            return;
-        };
+        let Some(run) = self.record().run(key) else { return };
         let seen = match &run.status {
             Status::Waiting => self
                 .snapshot
@@ -222,7 +236,9 @@ impl Knowledge {
 
     /// Records what was seen of a run, in the terms of this task's history.
     pub fn set(&mut self, key: Uuid, mut seen: Observation) {
-        let Some(run) = self.record().run(key) else { return };
+        let is_final =
+            |run: &&RunRecord| run.status.is_terminal() && self.snapshot.outcome(run).is_some();
+        let Some(run) = self.record().run(key).filter(|run| !is_final(run)) else { return };
         let later = self.record().runs().iter().filter(|later| later.number > run.number);
         let followed = later.clone().any(|later| later.run_id.is_some());
         let asked = seen.status == Status::Waiting
@@ -239,7 +255,9 @@ impl Knowledge {
                     seen.error.as_deref().unwrap_or("the server no longer has it"),
                 ),
             };
-        } else if seen.answered || (asked && (followed || run.cancel_requested)) {
+        } else if seen.answered
+            || (asked && (followed || (run.cancel_requested && self.cancel_taken)))
+        {
             superseded = seen.answered;
             seen.question = seen.question.or_else(|| self.snapshot.seen(key)?.question.clone());
             seen.status = Status::Cancelled;

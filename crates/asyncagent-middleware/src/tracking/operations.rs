@@ -10,7 +10,7 @@ use asyncagent_core::{
 use serde_json::Value;
 use tokio::time::{sleep, timeout};
 
-use super::{LOOK_LIMIT, Task, detached, looking, refresh, sending};
+use super::{LOOK_LIMIT, Task, detached, knowledge::Knowledge, looking, sending, task::look};
 
 /// How long a cancel waits to see the task stop.
 const STOP_LIMIT: Duration = Duration::from_secs(5);
@@ -41,7 +41,7 @@ impl Task {
     }
 
     async fn refresh(self: &Arc<Self>) {
-        refresh(std::slice::from_ref(self), None, LOOK_LIMIT).await;
+        look(std::slice::from_ref(self), None, LOOK_LIMIT).await;
     }
 
     fn find_run(&self, wanted: impl Fn(&RunRecord) -> bool) -> Option<RunRecord> {
@@ -51,18 +51,27 @@ impl Task {
     /// The last run that the server confirmed.
     fn last_sent(&self) -> Result<(Uuid, TaskRef), ClientError> {
         self.peek(|snapshot| {
-            let mut runs = snapshot.record.runs().iter().rev();
-            runs.find_map(|run| Some((run.key, snapshot.record.reference(run.run_id.as_ref()?))))
-        })
-        .ok_or_else(|| {
-            ClientError::Unreachable("it has not confirmed the task's launch yet".into())
+            let runs = snapshot.record.runs();
+            let sent = runs
+                .iter()
+                .rev()
+                .find_map(|run| Some((run.key, snapshot.record.reference(run.run_id.as_ref()?))));
+            sent.ok_or_else(|| match runs[0].status.is_terminal() {
+                true => ClientError::Refused("the task's launch never reached its server".into()),
+                false => unconfirmed_launch(),
+            })
         })
     }
 
     /// The run that the server made for this key, if it made one.
-    pub async fn find(&self, key: Uuid) -> Result<Option<RunId>, ClientError> {
+    async fn find(&self, key: Uuid) -> Result<Option<RunId>, ClientError> {
         let thread_id = self.peek(|snapshot| snapshot.record.thread_id.clone());
         looking(LOOK_LIMIT, self.link.client.find(&thread_id, key)).await
+    }
+
+    /// Whether the server has a run for this key.
+    pub async fn was_sent(&self, key: Uuid) -> Result<bool, ClientError> {
+        Ok(self.find(key).await?.is_some())
     }
 
     /// Whether an earlier try of this follow-up was taken. If so, it is in the record afterwards.
@@ -71,28 +80,38 @@ impl Task {
         if self.find_run(|run| run.key == key).is_some() {
             return Ok(true);
         }
-        let found = self.find(key).await?;
-        Ok(found.map(|run_id| self.confirm(key, run_id, Status::Running)).is_some())
+        self.confirm_if_sent(key).await
     }
 
     fn confirm(self: &Arc<Self>, key: Uuid, run_id: RunId, status: Status) {
         self.learn(|knowledge| {
-            let adopted = |run: &RunRecord| run.key != key && run.run_id.as_ref() == Some(&run_id);
-            if knowledge.record().run(key).is_some() {
-                return knowledge.edit(key, |run| {
+            // It may have been seen already, and taken for somebody else's run.
+            let same = |run: &RunRecord| run.key != key && run.run_id.as_ref() == Some(&run_id);
+            let adopted = !knowledge.sending && knowledge.record().runs().iter().any(same);
+            match (knowledge.record().run(key).is_some(), adopted) {
+                (true, false) => knowledge.edit(key, |run| {
                     (run.run_id, run.requested_at) = (Some(run_id), clock::now());
                     run.observe(status, clock::now());
-                });
-            }
-            if knowledge.sending || !knowledge.record().runs().iter().any(adopted) {
-                knowledge.push_run(key, |run| (run.run_id, run.status) = (Some(run_id), status));
+                }),
+                (true, true) => knowledge.edit(key, |run| {
+                    run.superseded = true;
+                    run.observe(Status::Cancelled, clock::now());
+                }),
+                (false, false) => {
+                    knowledge.push_run(key, |run| (run.run_id, run.status) = (Some(run_id), status))
+                }
+                (false, true) => {}
             }
         });
         self.watch();
     }
 
     /// Gives the task a follow-up, now or in its turn.
-    pub async fn update(self: &Arc<Self>, request: RunRequest) -> Result<Sent, ClientError> {
+    pub async fn update(self: &Arc<Self>, mut request: RunRequest) -> Result<Sent, ClientError> {
+        // It must not wait behind a run that should have stopped.
+        if self.find_run(is_being_cancelled).is_some() {
+            request.strategy = UpdateStrategy::Interrupt;
+        }
         let task = self.clone();
         detached(async move {
             let _changing = task.changing.lock().await;
@@ -119,7 +138,7 @@ impl Task {
                 run.unsent = Some((request.strategy, request.text().into()))
             });
             if !matches!(why, Some(ClientError::OutcomeUnknown { .. })) {
-                knowledge.untried.push(request.key);
+                knowledge.untried.insert(request.key);
             }
         });
         self.watch();
@@ -132,6 +151,9 @@ impl Task {
         let key = request.key;
         // The run before may have ended, and its outcome may be unreadable afterwards.
         self.refresh().await;
+        if self.find_run(|run| run.key == key && run.run_id.is_some()).is_some() {
+            return Ok(true);
+        }
         let earlier_held = self.find_run(is_held).is_some_and(|held| held.key != key);
         let busy = self.find_run(|run| run.run_id.is_some() && run.status.is_working()).is_some();
         let queues = busy && request.strategy == UpdateStrategy::Enqueue;
@@ -198,6 +220,7 @@ impl Task {
     /// Stops every run. An error says why the stop is unconfirmed.
     pub async fn cancel(self: &Arc<Self>) -> Result<(), ClientError> {
         self.learn(|knowledge| {
+            knowledge.cancel_taken = false;
             let live = knowledge.record().runs().iter().filter(|run| !run.status.is_terminal());
             for key in live.map(|run| run.key).collect::<Vec<_>>() {
                 knowledge.edit(key, |run| run.cancel_requested = true);
@@ -216,11 +239,23 @@ impl Task {
 
     async fn stop(self: &Arc<Self>) -> Result<(), ClientError> {
         self.confirm_launch().await?;
+        // A follow-up of unknown fate may be running, or may have an outcome already.
+        while let Some(held) = self.find_run(is_held) {
+            match self.confirm_if_sent(held.key).await {
+                Ok(true) => {}
+                Ok(false) | Err(ClientError::Unsupported(_)) => break,
+                Err(error) => return Err(error),
+            }
+        }
         let mut asked = Ok(());
         let stopped = timeout(STOP_LIMIT, async {
             if let Ok((_, run)) = self.last_sent() {
-                asked = self.link.client.cancel(&run).await;
+                asked = match self.link.client.cancel(&run).await {
+                    Err(ClientError::NotFound(_) | ClientError::Http { status: 404, .. }) => Ok(()),
+                    asked => asked,
+                };
             }
+            self.learn(|knowledge| knowledge.cancel_taken = asked.is_ok());
             for pause in (0..).map(|round: u32| Duration::from_millis(20 << round.min(4))) {
                 self.refresh().await;
                 let live = self.learn(|knowledge| {
@@ -238,7 +273,7 @@ impl Task {
             false
         });
         match stopped.await {
-            Ok(true) => Ok(()),
+            Ok(true) => asked,
             _ => asked.and(Err(ClientError::StillRunning)),
         }
     }
@@ -279,7 +314,7 @@ impl Task {
             let task = self.clone();
             tokio::spawn(async move {
                 let Ok(_changing) = task.changing.try_lock() else { return };
-                if let Err(error) = task.do_chores().await {
+                if let Err(error) = Box::pin(task.do_chores()).await {
                     tracing::debug!(task_id = %task.id, %error, "will try again");
                 }
             });
@@ -289,15 +324,25 @@ impl Task {
 
     async fn do_chores(self: &Arc<Self>) -> Result<(), ClientError> {
         self.confirm_launch().await?;
-        if self.find_run(|run| run.cancel_requested && !run.status.is_terminal()).is_some() {
-            return self.stop().await;
+        if let Some(doomed) = self.find_run(is_being_cancelled) {
+            // A cancel stops every run, so it isn't repeated once a later update has been sent.
+            let wanted = |run: &RunRecord| {
+                run.number > doomed.number && run.run_id.is_some() && !run.cancel_requested
+            };
+            if self.find_run(wanted).is_none() {
+                return self.stop().await;
+            }
+            self.learn(Knowledge::cancel_unsent);
         }
         if let Some((key, _, limit)) = self.deadline().filter(|(_, at, _)| *at <= clock::now())
             && !self.link.features().await?.deadlines
         {
             self.time_out(key, limit).await?;
         }
-        match self.find_run(is_held) {
+        match self
+            .find_run(is_held)
+            .filter(|held| !held.cancel_requested && Arc::strong_count(&self.pauses) == 1)
+        {
             Some(held) => self.send_held(held).await,
             None => Ok(()),
         }
@@ -316,9 +361,7 @@ impl Task {
                 "It is unknown whether the launch reached the server."
             }
             Ok(None) => {
-                return Err(ClientError::Unreachable(
-                    "it has not confirmed the task's launch yet".into(),
-                ));
+                return Err(unconfirmed_launch());
             }
             Err(error) => return Err(error),
         };
@@ -351,24 +394,40 @@ impl Task {
         Ok(())
     }
 
+    /// Whether a follow-up turns out to have been sent.
+    async fn confirm_if_sent(self: &Arc<Self>, key: Uuid) -> Result<bool, ClientError> {
+        if self.knowledge.lock().untried.contains(&key) {
+            return Ok(false);
+        }
+        Ok(self.find(key).await?.map(|run_id| self.confirm(key, run_id, Status::Running)).is_some())
+    }
+
     async fn send_held(self: &Arc<Self>, held: RunRecord) -> Result<(), ClientError> {
         let (Some((strategy, text)), key) = (held.unsent, held.key) else { return Ok(()) };
         let features = self.link.features().await?;
         let busy = self.find_run(|run| run.run_id.is_some() && run.status.is_working()).is_some();
-        if busy && strategy == UpdateStrategy::Enqueue && !features.queue {
-            return Ok(self.learn(|knowledge| {
-                // It is only ever sent after the run before it has ended.
-                let certain = knowledge.snapshot.stale.is_none() && !features.reuses_runs;
-                if certain && !knowledge.untried.contains(&key) {
-                    knowledge.untried.push(key);
-                }
-            }));
-        }
+        let waits = busy && strategy == UpdateStrategy::Enqueue && !features.queue;
         let attempt = async {
-            if !self.knowledge.lock().untried.contains(&key)
-                && let Some(run_id) = self.find(key).await?
-            {
-                return Ok(self.confirm(key, run_id, Status::Running));
+            match self.confirm_if_sent(key).await {
+                Ok(true) => return Ok(()),
+                Ok(false) => {}
+                Err(ClientError::Unsupported(_)) if waits => {
+                    // It is only ever sent after the run before it has ended, so seeing that
+                    // run at work is as good as a lookup.
+                    if features.reuses_runs || self.peek(|snapshot| snapshot.stale.is_some()) {
+                        return Ok(());
+                    }
+                }
+                Err(error) => return Err(error),
+            }
+            // A later one was sent only because this one had been cancelled.
+            if self.find_run(|run| run.number > held.number && run.run_id.is_some()).is_some() {
+                self.learn(|knowledge| knowledge.set(key, Observation::new(Status::Cancelled)));
+                return Ok(());
+            }
+            self.knowledge.lock().untried.insert(key);
+            if waits {
+                return Ok(());
             }
             let mut request = self.request(key, vec![Message::human(&*text)]);
             request.strategy = strategy;
@@ -377,7 +436,7 @@ impl Task {
         let failure = match attempt.await {
             Ok(()) => return Ok(()),
             Err(error @ ClientError::OutcomeUnknown { .. }) => {
-                self.learn(|knowledge| knowledge.untried.retain(|untried| *untried != key));
+                self.learn(|knowledge| knowledge.untried.remove(&key));
                 return Err(error);
             }
             Err(error) if error.is_transient() => return Err(error),
@@ -395,4 +454,12 @@ impl Task {
 
 fn is_held(run: &RunRecord) -> bool {
     run.unsent.is_some() && !run.status.is_terminal()
+}
+
+fn unconfirmed_launch() -> ClientError {
+    ClientError::Unreachable("it has not confirmed the task's launch yet".into())
+}
+
+fn is_being_cancelled(run: &RunRecord) -> bool {
+    run.cancel_requested && !run.status.is_terminal()
 }

@@ -23,6 +23,7 @@ pub struct Task {
     pub(super) used_at: Mutex<Instant>,
     /// The run whose deadline has a timer.
     pub(super) timed: Mutex<Option<Uuid>>,
+    pub(super) pauses: Arc<()>,
     waiters: Mutex<Vec<Weak<Notify>>>,
 }
 
@@ -40,12 +41,18 @@ impl Task {
             knowledge: Mutex::new(Knowledge::new(record.clone())),
             used_at: Mutex::new(Instant::now()),
             timed: Mutex::default(),
+            pauses: Arc::default(),
             waiters: Mutex::default(),
         }
     }
 
     pub(super) fn peek<T>(&self, read: impl FnOnce(&Snapshot) -> T) -> T {
         read(&self.knowledge.lock().snapshot)
+    }
+
+    /// No held follow-up is sent while the returned value lives.
+    pub fn pause(&self) -> Arc<()> {
+        self.pauses.clone()
     }
 
     pub fn never_seen(&self) -> bool {
@@ -127,6 +134,18 @@ impl Waiter {
 
 /// Asks the servers about these tasks' open runs, and the run `also`, in one batch a server.
 pub async fn refresh(tasks: &[impl Borrow<Arc<Task>>], also: Option<Uuid>, limit: Duration) {
+    look(tasks, also, limit).await;
+    for task in tasks
+        .iter()
+        .map(Borrow::borrow)
+        .filter(|task| task.peek(|snapshot| snapshot.stale.is_some()))
+    {
+        task.link.look_at(task.id.clone());
+    }
+}
+
+/// The same for the watcher, which tries again by itself.
+pub(super) async fn look(tasks: &[impl Borrow<Arc<Task>>], also: Option<Uuid>, limit: Duration) {
     let mut servers: Vec<Vec<&Arc<Task>>> = Vec::new();
     for task in tasks {
         let task: &Arc<Task> = task.borrow();

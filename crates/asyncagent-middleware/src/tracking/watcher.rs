@@ -6,7 +6,7 @@ use asyncagent_core::Hint;
 use futures::{FutureExt, StreamExt, stream::BoxStream};
 use tokio::time::{Instant, sleep_until};
 
-use super::{LOOK_LIMIT, Task, deployment::Link, looking, refresh};
+use super::{LOOK_LIMIT, Task, deployment::Link, looking, task::look};
 
 const FIRST_POLL: Duration = Duration::from_millis(100);
 const SLOWEST_POLL: Duration = Duration::from_secs(2);
@@ -70,7 +70,7 @@ pub async fn watch(link: Arc<Link>) {
 
         let began = Instant::now();
         let tasks = take_due(&link, everything);
-        refresh(&tasks, None, BATCH_LIMIT).await;
+        look(&tasks, None, BATCH_LIMIT).await;
         let mut again = !matches!(push, Push::Connected(_));
         for task in &tasks {
             again |= task.tend() | task.peek(|snapshot| snapshot.stale.is_some());

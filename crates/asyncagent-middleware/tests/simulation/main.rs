@@ -109,9 +109,9 @@ impl Supervisor {
                 "start_async_task" => {
                     self.tasks.extend(reply["task_id"].as_str().map(TaskId::from))
                 }
-                "update_async_task" => drop(self.stopped.remove(task)),
+                "update_async_task" => _ = self.stopped.remove(task),
                 "cancel_async_task" if reply["stop_confirmed"] == true => {
-                    drop(self.stopped.insert(task.into()))
+                    _ = self.stopped.insert(task.into())
                 }
                 _ => {}
             }
@@ -231,6 +231,7 @@ impl Supervisor {
             }
         };
         let _ = timeout(Duration::from_secs(150), drain).await;
+        self.conversation.apply(self.subagents.notices(&self.conversation).await);
         if let Some(task) =
             self.conversation.tasks.open().find(|task| *task.status() != Status::Waiting)
         {
@@ -258,14 +259,15 @@ async fn simulate(seed: u64) {
             message.tool_calls.iter().for_each(|call| eprintln!("> {} {}", call.name, call.args));
             eprintln!("{}", message.text().replace('\n', ""));
         }
-        panic!("seed {seed}, {kind:?}: {fault}\n{}", json!(supervisor.conversation.tasks));
+        eprintln!("{}", json!(supervisor.conversation.tasks));
+        panic!("seed {seed}, {kind:?}: {fault}");
     }
     supervisor.world.server().shutdown().await;
 }
 
 #[test]
 fn one_run_a_launch_one_delivery_an_outcome_and_nothing_live_after_a_cancel() {
-    let seeds = std::env::var("SIMULATION_SEEDS").unwrap_or("0..600".into());
+    let seeds = std::env::var("SIMULATION_SEEDS").unwrap_or("0..900".into());
     let (from, to) = seeds.split_once("..").unwrap();
     for seed in from.parse().unwrap()..to.parse().unwrap() {
         tokio::runtime::Builder::new_current_thread()

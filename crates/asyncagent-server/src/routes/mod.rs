@@ -52,11 +52,9 @@ pub fn all() -> Router<App> {
             .route(&format!("{runs}/{{run_id}}/stream"), get(attend::rejoin))
             .route(&format!("{runs}/{{run_id}}/cancel"), post(runs::cancel));
     }
-    router
-        .fallback(async || Refusal::not_found("this server has no such route"))
-        .method_not_allowed_fallback(async || {
-            Refusal::new(StatusCode::METHOD_NOT_ALLOWED, "this route doesn't support that method")
-        })
+    router.method_not_allowed_fallback(async || {
+        Refusal::new(StatusCode::METHOD_NOT_ALLOWED, "this route doesn't support that method")
+    })
 }
 
 async fn info() -> Json<Value> {

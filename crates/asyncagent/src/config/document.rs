@@ -37,7 +37,8 @@ impl Document {
                 path.display()
             )
         })?;
-        Ok(Self { path: Some(path.into()), text })
+        // The parser keeps line ends inside a multi-line string, where a script would choke on them.
+        Ok(Self { path: Some(path.into()), text: text.replace("\r\n", "\n") })
     }
 
     pub fn unnamed(text: &str) -> Self {
@@ -86,7 +87,13 @@ impl Document {
         let located = |error: toml::de::Error| {
             self.at(error.span().map_or(0, |span| span.start), reword(error.message()))
         };
-        let mut root = DeTable::parse(&self.text).map_err(located)?;
+        let (mut root, errors) = DeTable::parse_recoverable(&self.text);
+        // The later ones tend to follow from the earliest.
+        if let Some(first) =
+            errors.into_iter().min_by_key(|error| error.span().map(|span| span.start))
+        {
+            return Err(located(first));
+        }
         for (section, entries) in root.get_mut().iter_mut() {
             let DeValue::Table(entries) = entries.get_mut() else { continue };
             for (name, entry) in entries.iter_mut() {

@@ -1,0 +1,146 @@
+//! `chat` from a pipe, with a stand-in for a Chat Completions server.
+#![cfg(unix)]
+
+mod common;
+
+use common::*;
+use serde_json::{Value, json};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use wiremock::{Mock, MockServer, Request, ResponseTemplate, matchers::path};
+
+/// `call TOOL ARGUMENTS` makes that call. Anything else is repeated.
+fn parrot(request: &Request) -> ResponseTemplate {
+    let body: Value = request.body_json().unwrap();
+    let last = body["messages"].as_array().unwrap().last().unwrap()["content"].as_str().unwrap();
+    let delta = match last.strip_prefix("call ").and_then(|call| call.split_once(' ')) {
+        Some((name, arguments)) => {
+            json!({"tool_calls": [{"index": 0, "id": "call_0", "function": {"name": name, "arguments": arguments}}]})
+        }
+        None => json!({"content": format!("heard: {}", last.replace('\n', ""))}),
+    };
+    let events = [
+        json!({"choices": [{"delta": delta}]}),
+        json!({"choices": [{"delta": {}, "finish_reason": "stop"}]}),
+    ];
+    ResponseTemplate::new(200).set_body_raw(
+        format!("data: {}\n\ndata: {}\n\ndata: [DONE]\n\n", events[0], events[1]),
+        "text/event-stream",
+    )
+}
+
+async fn project() -> (Project, MockServer) {
+    let model = MockServer::start().await;
+    Mock::given(path("/v1/chat/completions")).respond_with(parrot).mount(&model).await;
+    let model_lines = format!("model = 'openai:m'\nbase_url = '{}/v1'", model.uri());
+    let subagents = ["echo", "gated", "asker"]
+        .map(|name| format!("[subagents.{name}]\ndescription = 'd'\ngraph_id = '{name}'\n"));
+    let config = format!(
+        "[agents.supervisor]\n{model_lines}\nsubagents = ['echo', 'gated', 'asker']
+         [agents.asker]\n{model_lines}\nask_person = true
+         [agents.echo]\necho = {{ delay = '200ms' }}
+         [agents.gated]\ncommand = ['sh', '-c', 'until [ -e open ]; do sleep 0.05; done; cat']\nrerun = true\n{}",
+        subagents.concat()
+    );
+    (Project::new(config), model)
+}
+
+fn start(subagent: &str, description: &str) -> String {
+    format!(
+        "call start_async_task {}\n",
+        json!({"subagent_type": subagent, "description": description})
+    )
+}
+
+#[tokio::test]
+async fn each_line_is_a_turn_and_the_end_of_input_waits_for_the_tasks() {
+    let (project, model) = project().await;
+    let input = format!("{}\n{}hello\n", start("echo", "first"), start("echo", "second"));
+    let chat = finish(project.command(&["chat"]).env("OPENAI_API_KEY", "SECRET"), &input).await;
+    assert!(chat.ok, "{}", chat.err);
+    for words in ["<result>first</result>", "<result>second</result>"] {
+        assert_eq!(chat.out.matches(words).count(), 1, "{}", chat.out);
+    }
+    assert!(
+        model.received_requests().await.unwrap().iter().all(|request| !format!(
+            "{:?}",
+            request.headers
+        )
+        .contains("SECRET"))
+    );
+}
+
+#[tokio::test]
+async fn a_waiting_task_is_reported_and_answered_in_a_later_chat() {
+    let (project, _model) = project().await;
+    let first = project
+        .run(
+            &["chat", "--thread", "mine"],
+            &start("asker", r#"call ask_person {"question": "Which?"}"#),
+        )
+        .await;
+    assert_says(first.out.split_once("not finished").unwrap().1, "| Which?");
+    let second = project.run(&["chat", "--thread", "mine"], "/tasks\n/answer the blue one\n").await;
+    assert_says(&second.out, "waiting    asker");
+    assert_says(&second.out, "<result>heard: the blue one</result>");
+}
+
+#[tokio::test]
+async fn new_input_ends_a_wait_and_a_person_cancels_a_task() {
+    let (project, _model) = project().await;
+    let chat = project
+        .run(
+            &["chat"],
+            &format!(
+                "{}call wait_async_tasks {{\"timeout_seconds\": 3600}}\nhello\n/cancel\n",
+                start("gated", "x")
+            ),
+        )
+        .await;
+    assert_says(&chat.out, "heard: hello");
+    assert_says(&chat.out, "<status>cancelled</status>");
+}
+
+#[tokio::test]
+async fn a_killed_chat_resumes_with_its_tasks_here_or_in_a_server() {
+    for beside_a_server in [false, true] {
+        let (project, _model) = project().await;
+        let mut chat = project.command(&["chat", "--thread", "mine"]).spawn().unwrap();
+        chat.stdin
+            .as_mut()
+            .unwrap()
+            .write_all(start("gated", "survivor").as_bytes())
+            .await
+            .unwrap();
+        let mut lines = BufReader::new(chat.stdout.take().unwrap()).lines();
+        while !lines.next_line().await.unwrap().unwrap().starts_with("heard") {}
+        let served = if beside_a_server { Some(project.serve().await) } else { None };
+        chat.kill().await.unwrap();
+        std::fs::write(project.path("open"), "").unwrap();
+
+        match served {
+            Some(Served { api, child: _alive }) => {
+                eventually(async || {
+                    api.get("/threads/mine")
+                        .await
+                        .to_string()
+                        .contains("heard: Background")
+                        .then_some(())
+                })
+                .await;
+            }
+            None => assert_says(
+                &project.run(&["chat", "--thread", "mine"], "").await.out,
+                "<result>survivor</result>",
+            ),
+        }
+        assert_eq!(project.run(&["chat", "--thread", "mine"], "").await.out, "");
+    }
+}
+
+#[tokio::test]
+async fn a_model_alone_needs_no_file() {
+    let chat = Project::empty()
+        .run(&["chat", "--model", "ollama:any", "--store", "memory"], "/tasks\n")
+        .await;
+    assert_eq!((chat.ok, chat.out.as_str()), (true, "  No tasks yet.\n"));
+}

@@ -1,0 +1,160 @@
+#![allow(dead_code, reason = "each test file uses its own part")]
+
+use std::{fs, path::PathBuf, process::Stdio, time::Duration};
+
+use serde_json::{Value, json};
+use tokio::{
+    io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
+    process::{Child, Command},
+};
+
+pub const BINARY: &str = env!("CARGO_BIN_EXE_asyncagent");
+
+/// A folder with a configuration.
+pub struct Project(tempfile::TempDir);
+
+pub struct Finished {
+    pub ok: bool,
+    pub out: String,
+    pub err: String,
+}
+
+impl Project {
+    pub fn empty() -> Self {
+        Self(tempfile::Builder::new().prefix("é space ").tempdir().unwrap())
+    }
+
+    pub fn new(config: impl AsRef<[u8]>) -> Self {
+        let project = Self::empty();
+        fs::write(project.path("asyncagent.toml"), config).unwrap();
+        project
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub fn program(&self, program: &str, args: &[&str]) -> Command {
+        let mut command = Command::new(program);
+        command
+            .args(args)
+            .current_dir(&self.0)
+            .env_clear()
+            .env("PATH", std::env::var_os("PATH").unwrap());
+        command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .kill_on_drop(true);
+        command
+    }
+
+    pub fn command(&self, args: &[&str]) -> Command {
+        self.program(BINARY, args)
+    }
+
+    pub async fn run(&self, args: &[&str], input: &str) -> Finished {
+        finish(&mut self.command(args), input).await
+    }
+
+    pub async fn serve(&self) -> Served {
+        Served::start(&mut self.command(&["serve", "--listen", "127.0.0.1:0"])).await
+    }
+}
+
+pub async fn finish(command: &mut Command, input: &str) -> Finished {
+    let mut child = command.spawn().unwrap();
+    // It may have exited already.
+    let _ = child.stdin.take().unwrap().write_all(input.as_bytes()).await;
+    let output = child.wait_with_output().await.unwrap();
+    let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    Finished { ok: output.status.success(), out, err }
+}
+
+pub struct Served {
+    pub child: Child,
+    pub api: Api,
+}
+
+#[derive(Clone)]
+pub struct Api {
+    pub url: String,
+    http: reqwest::Client,
+}
+
+impl Served {
+    pub async fn start(command: &mut Command) -> Self {
+        let mut child = command.stderr(Stdio::null()).spawn().unwrap();
+        let line = BufReader::new(child.stdout.take().unwrap())
+            .lines()
+            .next_line()
+            .await
+            .unwrap()
+            .unwrap();
+        Self {
+            child,
+            api: Api { url: line.rsplit(' ').next().unwrap().into(), http: reqwest::Client::new() },
+        }
+    }
+}
+
+impl Api {
+    pub async fn try_post(&self, path: &str, body: &Value) -> reqwest::Result<Value> {
+        self.http
+            .post(format!("{}{path}", self.url))
+            .json(body)
+            .send()
+            .await?
+            .error_for_status()?
+            .json()
+            .await
+    }
+
+    pub async fn try_get(&self, path: &str) -> reqwest::Result<Value> {
+        self.http.get(format!("{}{path}", self.url)).send().await?.error_for_status()?.json().await
+    }
+
+    pub async fn get(&self, path: &str) -> Value {
+        self.try_get(path).await.unwrap()
+    }
+
+    /// Starts a run on a new thread, and returns its path.
+    pub async fn try_start(&self, graph: &str, text: &str) -> reqwest::Result<String> {
+        let run = self
+            .try_post("/runs", &json!({"assistant_id": graph, "input": {"messages": [text]}}))
+            .await?;
+        Ok(format!(
+            "/threads/{}/runs/{}",
+            run["thread_id"].as_str().unwrap(),
+            run["run_id"].as_str().unwrap()
+        ))
+    }
+
+    pub async fn start(&self, graph: &str, text: &str) -> String {
+        self.try_start(graph, text).await.unwrap()
+    }
+
+    /// A run's result or error.
+    pub async fn outcome(&self, run: &str) -> String {
+        let values = self.get(&format!("{run}/join")).await;
+        let reply =
+            values["messages"].as_array().map(|messages| &messages.last().unwrap()["content"]);
+        reply.unwrap_or(&values["__error__"]["message"]).as_str().unwrap().into()
+    }
+}
+
+/// For what another process does, and can't be subscribed to.
+pub async fn eventually<T>(mut look: impl AsyncFnMut() -> Option<T>) -> T {
+    for _ in 0..6000 {
+        if let Some(found) = look().await {
+            return found;
+        }
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+    panic!("it didn't happen within a minute");
+}
+
+#[track_caller]
+pub fn assert_says(said: &str, words: &str) {
+    assert!(said.contains(words), "{words:?} is not in: {said}");
+}

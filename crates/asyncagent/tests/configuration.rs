@@ -1,0 +1,100 @@
+//! First steps, and mistakes in the configuration.
+
+mod common;
+
+use common::*;
+
+#[tokio::test]
+async fn the_demo_starts_steers_cancels_and_collects() {
+    let project = Project::empty();
+    let demo = project.run(&["demo"], "").await;
+    assert!(demo.ok, "{}", demo.err);
+    for words in [
+        "is scripted",
+        "[update_async_task] lister",
+        ": cancelled",
+        "78498 primes",
+        "cubes are 1, 8, 27",
+    ] {
+        assert_eq!(demo.out.matches(words).count(), 1, "{words}: {}", demo.out);
+    }
+    assert!(!project.path(".asyncagent").exists());
+}
+
+#[tokio::test]
+async fn init_writes_a_file_that_works_and_never_overwrites_one() {
+    let project = Project::empty();
+    assert_says(&project.run(&["chat"], "").await.err, "asyncagent init");
+    assert!(project.run(&["init"], "").await.ok);
+    assert_eq!(project.run(&["chat", "--agent", "echo"], "hi\n").await.out, "hi\n");
+    assert_says(&project.run(&["init"], "").await.err, "was not written");
+}
+
+#[tokio::test]
+async fn a_mistake_names_the_file_the_line_and_the_fix() {
+    const SUBAGENT: &str = "[subagents.s]\ndescription = 'd'\ngraph_id = 'echo'\n";
+    for (text, line, words) in [
+        ("[agents.a]\nmodle = 'x'".into(), 2, "Did you mean `model`?"),
+        ("[agent.a]".into(), 1, "Did you mean `agents`?"),
+        ("[agents.a]\nmodel = 'gpt'".into(), 2, "`provider:model`"),
+        ("[agents.a]\nmodel = 'openai:m'".into(), 2, "set the variable OPENAI_API_KEY"),
+        (
+            "[agents.a]\nmodel = 'openai:m'\napi_key_env = 'sk-SECRET'".into(),
+            3,
+            "the name of a variable",
+        ),
+        ("[agents.a]\nmodel = 'ollama:m'\nsubagents = ['x']".into(), 3, "add `[subagents.x]`"),
+        ("[agents.a]\nmodel = 'ollama:m'\ncommand = ['x']".into(), 1, "exactly one of"),
+        (
+            "[agents.a]\ncommand = ['x']\nsystem_prompt = ''".into(),
+            3,
+            "only for an agent with `model`",
+        ),
+        ("[agents.a]\ncommand = []".into(), 2, "is empty"),
+        (
+            "[agents.a]\ncommand = ['x']\n[agents.a.env]\nK = '${UNSET}'".into(),
+            4,
+            "UNSET is not set",
+        ),
+        ("[agents.a]\necho = { delay = 'soon' }".into(), 2, "a duration"),
+        ("[subagents.s]\ndescription = 'd'".into(), 1, "needs the key `graph_id`"),
+        (SUBAGENT.replace("'echo'", "'ecko'"), 3, "or use one of: echo"),
+        (format!("{SUBAGENT}url = 'example.com'"), 4, "isn't a URL"),
+        (format!("{SUBAGENT}mode = 'forked'"), 4, "Did you mean `fork`?"),
+        (format!("{SUBAGENT}headers = 'SECRET'"), 4, "expected a map"),
+        (format!("{SUBAGENT}headers = {{ a = 'SECRET }}"), 4, "string"),
+    ] {
+        let chat = Project::new(format!("{text}\n[agents.echo]\necho = {{}}"))
+            .run(&["chat", "--agent", "echo"], "")
+            .await;
+        assert!(!chat.ok && !chat.err.contains("SECRET"), "{text}: {}", chat.err);
+        assert_says(&chat.err, &format!("asyncagent.toml:{line}: "));
+        assert_says(&chat.err, words);
+    }
+}
+
+#[tokio::test]
+async fn a_file_reads_the_same_however_it_was_saved_and_paths_start_from_it() {
+    let text = "[agents.a]\ncommand = ['sh', '-c', '''\ncat é.txt\necho ${LEFT_ALONE-$GIVEN}''']\nenv = { GIVEN = '$${x} ${MINE}' }\n";
+    for saved in [text.to_owned(), text.replace('\n', "\r\n"), format!("\u{feff}{text}")] {
+        let project = Project::new(saved);
+        std::fs::write(project.path("é.txt"), "beside\n").unwrap();
+        let (config, elsewhere) = (project.path("asyncagent.toml"), Project::empty());
+        let mut chat =
+            elsewhere.command(&["chat", "--agent", "a", "--config", config.to_str().unwrap()]);
+        let chat = finish(chat.env("MINE", "mine"), "go\r\n").await;
+        assert_eq!(chat.out, "beside\n${x} mine\n", "{}", chat.err);
+        assert!(project.path(".asyncagent/store.db").exists());
+    }
+    assert_says(
+        &Project::new(b"\n# caf\xe9").run(&["chat"], "").await.err,
+        "asyncagent.toml:2: the file isn't UTF-8",
+    );
+}
+
+#[tokio::test]
+async fn serving_beyond_loopback_needs_a_key() {
+    let refused =
+        Project::new("[agents.a]\necho = {}").run(&["serve", "--listen", "0.0.0.0:0"], "").await;
+    assert_says(&refused.err, "set ASYNCAGENT_API_KEY");
+}
