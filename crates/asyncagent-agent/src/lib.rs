@@ -18,3 +18,11 @@ pub use provider::Provider;
 pub use scripted::ScriptedModel;
 pub use session::saved_tasks;
 pub use tool::{FnTool, Tool};
+
+/// Compiles and runs the examples in the project's manual.
+#[cfg(doctest)]
+#[doc = include_str!("../../../README.md")]
+#[doc = include_str!("../../../docs/library.md")]
+#[doc = include_str!("../../../docs/custom-clients.md")]
+#[doc = include_str!("../../../docs/testing.md")]
+struct Manual;
