@@ -16,7 +16,7 @@ pub use model::{Model, ModelError, ModelRequest};
 #[cfg(feature = "providers")]
 pub use provider::Provider;
 pub use scripted::ScriptedModel;
-pub use session::saved_tasks;
+pub use session::{saved_tasks, saving};
 pub use tool::{FnTool, Tool};
 
 /// Compiles and runs the examples in the project's manual.

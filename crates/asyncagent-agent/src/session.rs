@@ -20,6 +20,21 @@ pub fn saved_tasks(
         .map_or_else(|| Ok(TaskState::default()), TaskState::deserialize)
 }
 
+/// The one write that stores a command on a thread, in the form that [`saved_tasks`] reads.
+pub fn saving(subagents: &Middleware, conversation: &Conversation, command: &Command) -> Step {
+    let mut step = Step::from(command.messages.clone());
+    for update in &command.tasks {
+        let mut record = update.clone();
+        if let Some(saved) = conversation.tasks.get(record.task_id.as_str()) {
+            record.merge(saved);
+        }
+        step.standby = step.standby.or(record.is_open().then_some(true));
+        step =
+            step.with_state(&subagents.names().state_key, record.task_id.as_str(), json!(record));
+    }
+    step
+}
+
 pub(crate) struct Session<'a> {
     pub agent: &'a Agent,
     pub run: RunContext,
@@ -73,23 +88,11 @@ impl<'a> Session<'a> {
         reply
     }
 
-    /// The write that stores a command: its messages and its records together.
     pub fn step(&self, command: &Command) -> Step {
-        let mut step = Step::from(command.messages.clone());
-        let Some(subagents) = &self.agent.subagents else { return step };
-        for update in &command.tasks {
-            let mut record = update.clone();
-            if let Some(saved) = self.conversation.tasks.get(record.task_id.as_str()) {
-                record.merge(saved);
-            }
-            step.standby = step.standby.or(record.is_open().then_some(true));
-            step = step.with_state(
-                &subagents.names().state_key,
-                record.task_id.as_str(),
-                json!(record),
-            );
+        match &self.agent.subagents {
+            Some(subagents) => saving(subagents, &self.conversation, command),
+            None => command.messages.clone().into(),
         }
-        step
     }
 
     pub async fn save(&mut self, command: Command) -> Result<(), GraphError> {

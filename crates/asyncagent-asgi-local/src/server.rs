@@ -9,7 +9,7 @@ use futures::future::join_all;
 
 use crate::{
     Changes, Cursor, Draft, Graph, LocalClient, NewRun, Run, RunQuery, ServerBuilder, ServerError,
-    Subscription, Thread, ThreadQuery,
+    Step, Subscription, Thread, ThreadQuery,
     engine::{Engine, hosted::Hosted},
     store::{Change, Exit, Op},
 };
@@ -95,6 +95,11 @@ impl Server {
     /// Sets keys of a thread's metadata.
     pub async fn patch_thread(&self, id: &ThreadId, metadata: JsonMap) -> Result<Arc<Thread>> {
         self.write_thread(id, Op::PatchThread { metadata }).await
+    }
+
+    /// Saves a step on a thread that no graph is working on or standing by for.
+    pub async fn append(&self, id: &ThreadId, step: Step) -> Result<()> {
+        self.write(id, Op::Append { step }).await.map(drop)
     }
 
     /// Deletes a thread with its runs, messages and state, stopping its work.

@@ -65,6 +65,54 @@ impl Content {
     }
 }
 
+/// A block that isn't text, read from LangChain's, OpenAI's, Anthropic's or MCP's shape.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "the fields are named for the variants' docs")]
+pub enum Attachment<'a> {
+    /// Bytes in base64.
+    Base64 { media_type: &'a str, data: &'a str },
+    /// A link to them.
+    Url { media_type: &'a str, url: &'a str },
+    /// Any other block.
+    Other(&'a Value),
+}
+
+impl<'a> Attachment<'a> {
+    /// Reads a block.
+    pub fn read(block: &'a Value) -> Self {
+        let first = |pointers: &[&str]| {
+            pointers.iter().find_map(|pointer| block.pointer(pointer)?.as_str())
+        };
+        let is_image = first(&["/type"]).is_some_and(|kind| kind.starts_with("image"));
+        let media_type = first(&["/mime_type", "/mimeType", "/source/media_type"])
+            .or(is_image.then_some("image/png"));
+        let url =
+            first(&["/url", "/image_url/url", "/image_url", "/source/url", "/file/file_data"]);
+        let inline = url.and_then(|url| url.strip_prefix("data:")?.split_once(";base64,"));
+        match (
+            inline.or(media_type.zip(first(&["/base64", "/data", "/source/data"]))),
+            media_type.zip(url),
+        ) {
+            (Some((media_type, data)), _) => Self::Base64 { media_type, data },
+            (None, Some((media_type, url))) => Self::Url { media_type, url },
+            (None, None) => Self::Other(block),
+        }
+    }
+}
+
+/// A short stand-in, for a reader that can't take the attachment itself. It can't open a tag.
+impl fmt::Display for Attachment<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let shown = match self {
+            Self::Base64 { media_type, .. } => json!({"left_out": media_type}),
+            Self::Url { url, .. } => json!({"url": url}),
+            Self::Other(block) => (*block).clone(),
+        };
+        let text = shown.to_string().replace('<', "\\u003c");
+        write!(f, "Attachment: {}", &text[..text.floor_char_boundary(24_000)])
+    }
+}
+
 impl Default for Content {
     fn default() -> Self {
         Self::Text(Arc::default())

@@ -21,7 +21,7 @@ mod webhook;
 
 pub use async_trait::async_trait;
 pub use client::{Client, Features, Hint, TaskRef, check_each};
-pub use content::Content;
+pub use content::{Attachment, Content};
 pub use error::{ClientError, SpecError};
 pub use history::{OpenCalls, Unanswered, mend};
 pub use id::{RunId, TaskId, ThreadId};

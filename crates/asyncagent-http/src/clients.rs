@@ -2,7 +2,7 @@ use std::{collections::HashMap, sync::Arc};
 
 use asyncagent_core::{AsyncSubAgent, Client, Protocol, SpecError};
 use parking_lot::Mutex;
-use reqwest::header::HeaderValue;
+use reqwest::header::{HeaderMap, HeaderValue};
 use url::Url;
 
 use crate::{
@@ -31,9 +31,7 @@ impl Clients {
 
     /// The client for a subagent's `url`. Nothing is opened or sent until it is first used.
     pub fn connect(&self, spec: &AsyncSubAgent) -> Result<Arc<dyn Client>, SpecError> {
-        let url = spec.base_url()?.and_then(|url| url.parse::<Url>().ok());
-        let url = url.ok_or_else(|| spec.invalid("url", "an HTTP client needs one"))?;
-        let headers = credentials::headers(spec, &url, |name| std::env::var(name).ok())?;
+        let (url, headers) = address(spec)?;
         let mut sorted: Vec<_> =
             headers.iter().map(|(name, value)| (name.to_string(), value.clone())).collect();
         sorted.sort();
@@ -57,4 +55,11 @@ impl Clients {
         made.insert(key, client.clone());
         Ok(client)
     }
+}
+
+pub fn address(spec: &AsyncSubAgent) -> Result<(Url, HeaderMap), SpecError> {
+    let url = spec.base_url()?.and_then(|url| url.parse::<Url>().ok());
+    let url = url.ok_or_else(|| spec.invalid("url", "an HTTP client needs one"))?;
+    let headers = credentials::headers(spec, &url, |name| std::env::var(name).ok())?;
+    Ok((url, headers))
 }

@@ -3,6 +3,7 @@
 mod beamweaver;
 mod clients;
 mod credentials;
+mod directory;
 mod native;
 mod threaded;
 mod transport;
@@ -10,5 +11,6 @@ mod webhooks;
 mod wire;
 
 pub use clients::Clients;
+pub use directory::{Directory, Entry};
 pub use transport::Limits;
 pub use webhooks::Webhooks;

@@ -93,14 +93,15 @@ impl Middleware {
             if hidden.is_empty() {
                 return None;
             }
-            let is_roster = is_roster(message);
-            if is_roster || message.name() == Some(&self.0.names.start) {
+            if is_roster(message) {
                 for id in report::raw_metadata(message).filter_map(|task| task["task_id"].as_str())
                 {
-                    if is_roster || message.text().contains(id) {
-                        hidden.remove(id);
-                    }
+                    hidden.remove(id);
                 }
+            } else if message.name() == Some(&self.0.names.start) {
+                // By its text, since hosts clear old results and drop metadata.
+                let reply: Value = serde_json::from_str(&message.text()).unwrap_or_default();
+                hidden.remove(reply[&self.0.names.id].as_str().unwrap_or_default());
             }
         }
         live.retain(|record| hidden.contains(record.task_id.as_str()));

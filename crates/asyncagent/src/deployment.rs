@@ -36,7 +36,7 @@ impl Source {
         self.store.as_deref() != Some(Path::new("memory"))
     }
 
-    fn store_path(&self) -> Result<PathBuf> {
+    pub fn store_path(&self) -> Result<PathBuf> {
         match &self.store {
             // The value isn't repeated, since a URL may hold a password.
             Some(store) if store.to_string_lossy().contains("://") => {

@@ -5,13 +5,15 @@ mod chat;
 mod config;
 mod demo;
 mod deployment;
+mod mcp;
 mod serve;
+mod task;
 mod terminal;
 
 use std::{fs, io::Write, path::PathBuf, process::ExitCode, time::Duration};
 
 use anyhow::{Context, Result};
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use deployment::Source;
 use tracing_subscriber::EnvFilter;
 
@@ -20,7 +22,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// Background subagents for LLM agents.
 #[derive(Parser)]
-#[command(version)]
+#[command(name = "asyncagent", version)]
 enum Command {
     /// Shows a supervisor starting, steering, cancelling and collecting tasks. Needs no key.
     Demo,
@@ -28,6 +30,12 @@ enum Command {
     Chat(chat::Options),
     /// Serves the configured agents to LangGraph and Agent Protocol clients.
     Serve(serve::Options),
+    /// Gives an MCP host the task tools, on standard input and output.
+    Mcp(mcp::Options),
+    /// Starts and follows tasks on a server.
+    Task(task::Options),
+    /// Prints a shell's completions.
+    Completions { shell: clap_complete::Shell },
     /// Writes a commented configuration.
     Init {
         /// Where to write it.
@@ -49,6 +57,13 @@ async fn run(command: Command) -> Result<ExitCode> {
         Command::Demo => demo::run().await?,
         Command::Chat(options) => return chat::run(options).await,
         Command::Serve(options) => serve::run(options).await?,
+        Command::Mcp(options) => mcp::run(options).await?,
+        Command::Task(options) => return Ok(task::run(options).await),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Command::command(), "asyncagent", &mut script);
+            terminal::say(&String::from_utf8(script)?);
+        }
         Command::Init { config } => {
             let name = config.display();
             let mut file =

@@ -6,7 +6,7 @@ use tokio::net::{TcpListener, TcpSocket, lookup_host};
 
 use crate::{agents, config::Config, deployment::Source, terminal};
 
-const KEY_VARIABLE: &str = "ASYNCAGENT_API_KEY";
+pub const KEY_VARIABLE: &str = "ASYNCAGENT_API_KEY";
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -37,7 +37,7 @@ pub async fn run(Options { listen, source }: Options) -> Result<()> {
     let stop = terminal::stop_requested()?;
 
     let server = source.open(Some(&config)).await?;
-    agents::register(&config, &server)?;
+    agents::register(&config, &server).await?;
     let mut api =
         Api::new(server.clone()).allow_private_webhooks(config.server.allow_private_webhooks);
     api = config.server.allow_origins.iter().fold(api, Api::allow_origin);

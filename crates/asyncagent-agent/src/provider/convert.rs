@@ -1,6 +1,6 @@
 //! Between our messages and `genai`'s.
 
-use asyncagent_core::{Content, Message, Role, ToolCall, Usage};
+use asyncagent_core::{Attachment, Content, Message, Role, ToolCall, Usage};
 use genai::{
     adapter::AdapterKind,
     chat::{self, ChatMessage, ChatRequest, ContentPart, MessageContent, StreamEnd, ToolResponse},
@@ -92,25 +92,13 @@ fn assistant(message: &Message, kind: AdapterKind) -> Option<ChatMessage> {
     (parts.len() > reasoning).then(|| ChatMessage::assistant(MessageContent::from_parts(parts)))
 }
 
-/// A block in LangChain's, OpenAI's, Anthropic's or MCP's shape. Any other is shown as its JSON.
 fn attachment(block: &Value) -> ContentPart {
-    let first =
-        |pointers: &[&str]| pointers.iter().find_map(|pointer| block.pointer(pointer)?.as_str());
-    let is_image = first(&["/type"]).is_some_and(|kind| kind.starts_with("image"));
-    let media_type = first(&["/mime_type", "/mimeType", "/source/media_type"])
-        .or(is_image.then_some("image/png"));
-    let url = first(&["/url", "/image_url/url", "/image_url", "/source/url", "/file/file_data"]);
-    let inline = url.and_then(|url| url.strip_prefix("data:")?.split_once(";base64,"));
-    match (
-        inline.or(media_type.zip(first(&["/base64", "/data", "/source/data"]))),
-        media_type.zip(url),
-    ) {
-        (Some((media_type, data)), _) => ContentPart::from_binary_base64(media_type, data, None),
-        (None, Some((media_type, url))) => ContentPart::from_binary_url(media_type, url, None),
-        (None, None) => ContentPart::from_text(format!(
-            "Attachment: {}",
-            block.to_string().replace('<', "\\u003c")
-        )),
+    match Attachment::read(block) {
+        Attachment::Base64 { media_type, data } => {
+            ContentPart::from_binary_base64(media_type, data, None)
+        }
+        Attachment::Url { media_type, url } => ContentPart::from_binary_url(media_type, url, None),
+        other => ContentPart::from_text(other.to_string()),
     }
 }
 

@@ -59,6 +59,8 @@ pub fn decide(id: &ThreadId, facts: Facts, op: Op, now: Timestamp) -> Result<Cha
             edit.thread.claim = Some(Claim { owner, writes: write });
             edit.save(step);
         }
+        Op::Append { .. } if thread.need().is_some() => return Err(ServerError::Busy),
+        Op::Append { step } => edit.save(step),
         Op::Finish { owner, ending } => {
             held_by(owner)?;
             edit.finish(ending);

@@ -85,6 +85,8 @@ pub enum Op {
     Claim { worker: Owner, graph_id: Arc<str>, need: Need },
     /// Saves the worker's write with this number, counted from 1.
     Save { owner: Owner, write: u64, step: Step },
+    /// Saves a step on a thread that has no run, for a conversation whose model is elsewhere.
+    Append { step: Step },
     /// Ends the worker's run.
     Finish { owner: Owner, ending: Ending },
     /// Ends the worker's standby with a run that has no input.

@@ -1,9 +1,7 @@
 //! Any program as an agent: the task on its stdin, the result on its stdout.
 
 use std::{
-    collections::BTreeMap,
     fmt::Write,
-    path::{Path, PathBuf},
     process::{ExitStatus, Stdio},
     time::Duration,
 };
@@ -14,12 +12,11 @@ use asyncagent_core::{Message, Role, Uuid, async_trait};
 use serde_json::json;
 use tokio::{
     io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader},
-    process::Command,
     sync::SetOnce,
     time::{Instant, sleep},
 };
 
-use super::process_group::ProcessGroup;
+use super::program::Program;
 use crate::{
     config::{AgentConfig, Config},
     terminal::one_line,
@@ -30,35 +27,8 @@ const MAX_OUTPUT: usize = 32 << 20;
 /// How much of the end of stderr an error shows.
 const STDERR_TAIL: usize = 2_000;
 
-/// Whether a command inherits this variable of ours. Keys and tokens are not among them.
-fn is_basic(name: &str) -> bool {
-    const BASICS: [&str; 13] = [
-        "PATH",
-        "HOME",
-        "USER",
-        "LOGNAME",
-        "SHELL",
-        "TERM",
-        "TMPDIR",
-        "TZ",
-        "LANG",
-        "LANGUAGE",
-        "SSL_CERT_FILE",
-        "SSL_CERT_DIR",
-        "NO_COLOR",
-    ];
-    const PROXIES: [&str; 4] = ["http_proxy", "https_proxy", "all_proxy", "no_proxy"];
-    BASICS.contains(&name)
-        || name.starts_with("LC_")
-        || name.starts_with("XDG_")
-        || PROXIES.contains(&name.to_lowercase().as_str())
-}
-
 pub struct CommandAgent {
-    program: PathBuf,
-    args: Vec<String>,
-    env: BTreeMap<String, String>,
-    cwd: PathBuf,
+    program: Program,
     max_concurrent: usize,
     rerun: bool,
 }
@@ -66,26 +36,14 @@ pub struct CommandAgent {
 impl CommandAgent {
     pub fn new(config: &Config, name: &str, agent: &AgentConfig) -> Result<Self> {
         let words = agent.command.as_deref().unwrap_or_default();
-        let Some((program, args)) = words.split_first().filter(|(program, _)| !program.is_empty())
-        else {
-            return Err(config.mistake(
-                &["agents", name, "command"],
-                "`command` is empty: give the program, then its arguments",
-            ));
-        };
-        let folder = std::path::absolute(config.folder())?;
-        let cwd = folder.join(agent.cwd.as_deref().unwrap_or(Path::new("")));
-        if !cwd.is_dir() {
-            return Err(config.mistake(
-                &["agents", name, "cwd"],
-                format!("there is no folder {}", cwd.display()),
-            ));
-        }
         Ok(Self {
-            program: if program.contains('/') { folder.join(program) } else { program.into() },
-            args: args.to_vec(),
-            env: agent.env.clone(),
-            cwd,
+            program: Program::new(
+                config,
+                &["agents", name],
+                words,
+                &agent.env,
+                agent.cwd.as_deref(),
+            )?,
             max_concurrent: agent.max_concurrent.map_or(DEFAULT_CONCURRENCY, Into::into),
             rerun: agent.rerun,
         })
@@ -139,22 +97,11 @@ impl<'a, R: AsyncRead + Unpin> Lines<'a, R> {
 #[async_trait]
 impl Graph for CommandAgent {
     async fn run(&self, run: RunContext) -> Result<Step, GraphError> {
-        let name = self.program.display();
+        let name = self.program.name();
         if run.attempt() > 1 && !self.rerun {
             return Err(format!("`{name}` was interrupted by a restart. It may have had effects, so it was not run again").into());
         }
-        let mut command = Command::new(&self.program);
-        let inherited = std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_basic));
-        command.args(&self.args).current_dir(&self.cwd).env_clear().envs(inherited).envs(&self.env);
-        command
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped())
-            .kill_on_drop(true);
-        let group = ProcessGroup::around(&mut command)?;
-        let mut child =
-            command.spawn().map_err(|error| format!("`{name}` can't be started: {error}"))?;
-
+        let (mut child, group) = self.program.spawn(Stdio::piped())?;
         let (stdin, stdout, stderr) =
             (child.stdin.take(), child.stdout.take(), child.stderr.take());
         let (id, mut output, mut complaints) =

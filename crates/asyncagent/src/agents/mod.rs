@@ -1,7 +1,9 @@
 //! The three kinds of configured agent.
 
 mod command;
+mod mcp_tools;
 mod process_group;
+mod program;
 
 use std::{collections::HashMap, time::Duration};
 
@@ -15,15 +17,19 @@ use command::CommandAgent;
 use crate::config::{AgentConfig, Config};
 
 /// Registers every agent, or none if one has a mistake. Returns the supervisors' middleware.
-pub fn register(config: &Config, server: &Server) -> Result<HashMap<String, Middleware>> {
+pub async fn register(config: &Config, server: &Server) -> Result<HashMap<String, Middleware>> {
     let (mut models, mut commands, mut supervisors) = (Vec::new(), Vec::new(), HashMap::new());
     for (name, agent) in &config.agents {
         if agent.command.is_some() {
             commands.push((name, CommandAgent::new(config, name, agent)?));
         } else if let Some(model) = &agent.model {
             let mut built = model_agent(provider(config, name, agent, model)?, agent);
+            built = mcp_tools::load(config, name, agent)
+                .await?
+                .into_iter()
+                .fold(built, Agent::with_tool);
             if !agent.subagents.is_empty() {
-                let subagents = middleware(config, agent, server)?;
+                let subagents = middleware(config, &agent.subagents, server)?;
                 supervisors.insert(name.clone(), subagents.clone());
                 built = built.with_subagents(subagents);
             }
@@ -102,8 +108,8 @@ fn model_agent(provider: Provider, config: &AgentConfig) -> Agent {
     agent
 }
 
-fn middleware(config: &Config, agent: &AgentConfig, server: &Server) -> Result<Middleware> {
-    let specs = agent.subagents.iter().filter_map(|name| config.subagents.get(name).cloned());
+pub fn middleware(config: &Config, subagents: &[String], server: &Server) -> Result<Middleware> {
+    let specs = subagents.iter().filter_map(|name| config.subagents.get(name).cloned());
     let mut builder = Middleware::builder().subagents(specs).local(server.client());
     if let Some(depth) = config.limits.max_depth {
         builder = builder.max_depth(depth);

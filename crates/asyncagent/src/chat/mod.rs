@@ -53,7 +53,7 @@ pub async fn run(Options { agent, model, thread, source }: Options) -> Result<Ex
     let thread_id = thread.map_or_else(ThreadId::generate, ThreadId::from);
     // Read before any graph can add to it, so that all they add is shown.
     let thread = server.create_thread_as(&thread_id, Default::default(), true).await?;
-    let subagents = agents::register(&config, &server)?.remove(&agent);
+    let subagents = agents::register(&config, &server).await?.remove(&agent);
 
     let input::Console { input, print, columns, mode } = input::open()?;
     let view = View::new(&server, &thread, print, columns);

@@ -98,11 +98,7 @@ impl Document {
             let DeValue::Table(entries) = entries.get_mut() else { continue };
             for (name, entry) in entries.iter_mut() {
                 let DeValue::Table(entry) = entry.get_mut() else { continue };
-                for (_, value) in
-                    entry.iter_mut().filter(|(key, _)| WITH_VARIABLES.contains(&&**key.get_ref()))
-                {
-                    self.fill_in(value)?;
-                }
+                self.fill_in(entry, false)?;
                 if section.get_ref() == "subagents" {
                     let own = Spanned::new(name.span(), DeValue::String(name.get_ref().clone()));
                     if let Some(given) = entry.insert(Spanned::new(name.span(), "name".into()), own)
@@ -119,16 +115,18 @@ impl Document {
         T::deserialize(toml::de::Deserializer::from(root)).map_err(located)
     }
 
-    fn fill_in(&self, value: &mut Spanned<DeValue<'_>>) -> Result<()> {
-        let offset = value.span().start;
-        match value.get_mut() {
-            DeValue::String(text) => {
-                *text = expand(text).map_err(|problem| self.at(offset, problem))?.into()
+    /// `all` says that the table is itself under one of the keys that take variables.
+    fn fill_in(&self, table: &mut DeTable<'_>, all: bool) -> Result<()> {
+        for (key, value) in table.iter_mut() {
+            let (offset, wanted) =
+                (value.span().start, all || WITH_VARIABLES.contains(&&**key.get_ref()));
+            match value.get_mut() {
+                DeValue::String(text) if wanted => {
+                    *text = expand(text).map_err(|problem| self.at(offset, problem))?.into()
+                }
+                DeValue::Table(inner) => self.fill_in(inner, wanted)?,
+                _ => {}
             }
-            DeValue::Table(table) => {
-                table.iter_mut().try_for_each(|(_, value)| self.fill_in(value))?
-            }
-            _ => {}
         }
         Ok(())
     }

@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::{Error, Result};
-use asyncagent_core::{AsyncSubAgent, SpecError};
+use asyncagent_core::{AsyncSubAgent, Headers, SpecError};
 use document::Document;
 use serde::Deserialize;
 
@@ -59,6 +59,10 @@ pub struct AgentConfig {
     pub max_steps: Option<std::num::NonZeroUsize>,
     pub token_budget: Option<u64>,
     pub compact_at: Option<u64>,
+    #[serde(default)]
+    pub mcp: BTreeMap<String, McpConfig>,
+    #[serde(default)]
+    pub approve: Vec<String>,
 
     pub command: Option<Vec<String>>,
     #[serde(default)]
@@ -84,11 +88,25 @@ const KINDS: [(&str, &[&str]); 3] = [
             "max_steps",
             "token_budget",
             "compact_at",
+            "mcp",
+            "approve",
         ],
     ),
     ("command", &["env", "cwd", "max_concurrent", "rerun"]),
     ("echo", &[]),
 ];
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct McpConfig {
+    pub command: Option<Vec<String>>,
+    #[serde(default)]
+    pub env: BTreeMap<String, String>,
+    pub cwd: Option<PathBuf>,
+    pub url: Option<String>,
+    #[serde(default)]
+    pub headers: Headers,
+}
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]

@@ -1,0 +1,79 @@
+use asyncagent_core::{
+    AsyncSubAgent, ClientError, JsonMap, Message, SpecError, TaskRef, ThreadId, check_each,
+};
+use serde_json::json;
+
+use crate::{
+    Limits,
+    clients::address,
+    threaded::{Dialect, Langgraph},
+    transport::Transport,
+    wire,
+};
+
+/// Finds tasks on a `langgraph` server from their ids alone, for a caller with no saved state.
+pub struct Directory(Transport);
+
+/// A thread's newest run.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Entry {
+    /// The run.
+    pub task: TaskRef,
+    /// Its graph, or the id of that graph's assistant.
+    pub graph_id: String,
+    /// The thread's metadata.
+    pub metadata: JsonMap,
+}
+
+impl Directory {
+    /// The directory of a subagent's server.
+    pub fn new(spec: &AsyncSubAgent) -> Result<Self, SpecError> {
+        let (url, headers) = address(spec)?;
+        Ok(Self(Transport::new(url, headers, Limits::default())))
+    }
+
+    /// The task with this id.
+    pub async fn get(&self, id: &ThreadId) -> Result<Entry, ClientError> {
+        let thread = self.0.optional(self.0.get(&["threads", id.as_str()])?).await?;
+        let missing = || ClientError::NotFound(format!("task {id}"));
+        self.entry(thread.ok_or_else(missing)?).await?.ok_or_else(missing)
+    }
+
+    /// The tasks among the latest threads, newest first. `limit` is at most 1,000.
+    pub async fn latest(&self, limit: usize) -> Result<Vec<Entry>, ClientError> {
+        let query = json!({"limit": limit, "sort_by": "created_at", "sort_order": "desc"});
+        let mut narrow = query.clone();
+        narrow["select"] = json!(["thread_id", "metadata"]);
+        let search =
+            async |body| self.0.optional(self.0.post(&["threads", "search"])?.json(body)).await;
+        let threads = match search(&narrow).await {
+            Err(ClientError::Http { status: 400 | 422, .. }) => search(&query).await,
+            other => other,
+        };
+        let Some(serde_json::Value::Array(threads)) = threads? else {
+            return Err(ClientError::Unsupported("search for threads"));
+        };
+        let entries =
+            check_each(threads.into_iter().map(|thread| self.entry(thread)).collect()).await;
+        entries.into_iter().filter_map(Result::transpose).collect()
+    }
+
+    /// A task's conversation.
+    pub async fn messages(&self, id: &ThreadId) -> Result<Vec<Message>, ClientError> {
+        Ok(wire::messages(&Langgraph.state(&self.0, id).await?["values"]["messages"]))
+    }
+
+    async fn entry(&self, thread: serde_json::Value) -> Result<Option<Entry>, ClientError> {
+        let id = wire::id(&thread, &["thread_id"]).ok_or_else(|| wire::missing("thread_id"))?;
+        let runs = self.0.optional(self.0.get(&["threads", &id, "runs"])?.query("limit=1")).await?;
+        let runs = runs.ok_or(ClientError::Unsupported("list a thread's runs"))?;
+        let graph_id = wire::id(&thread["metadata"], &["graph_id"])
+            .or_else(|| wire::id(&runs[0], &["assistant_id"]));
+        Ok(wire::id(&runs[0], &["run_id"]).map(|run_id| Entry {
+            task: TaskRef::new(id, run_id),
+            graph_id: graph_id.unwrap_or_default(),
+            metadata: thread["metadata"].as_object().cloned().unwrap_or_default(),
+        }))
+    }
+}

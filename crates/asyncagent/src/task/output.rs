@@ -1,0 +1,156 @@
+//! Tasks as a table for a person, or as JSON for a script.
+
+use std::io::{self, IsTerminal, Write};
+
+use asyncagent_core::{Message, Observation, Role, Status, TaskRef};
+use serde_json::{Value, json};
+
+use crate::terminal::{harmless, one_line, say, warn};
+
+/// A task, and what was last seen of it.
+pub struct Row {
+    pub task: TaskRef,
+    pub graph_id: String,
+    pub description: String,
+    pub seen: Observation,
+}
+
+pub struct Output {
+    pub json: bool,
+}
+
+impl Row {
+    fn to_json(&self) -> Value {
+        let Self { task, graph_id, description, seen } = self;
+        let attachments: Vec<_> =
+            seen.result.iter().flat_map(|result| result.attachments()).collect();
+        json!({
+            "task_id": task.task_id, "run_id": task.run_id, "graph_id": graph_id, "description": description,
+            "status": seen.status, "result": seen.result.as_ref().map(|result| result.text()), "attachments": attachments,
+            "error": seen.error, "question": seen.question.as_ref().map(|question| &question.value),
+            "progress": seen.progress, "usage": seen.usage,
+        })
+    }
+
+    pub fn summary(&self) -> String {
+        let activity = self
+            .seen
+            .progress
+            .activity
+            .as_ref()
+            .map(|activity| format!(" ({})", one_line(activity, 60)));
+        format!(
+            "{}: {}{}",
+            self.task.task_id,
+            one_line(self.seen.status.as_str(), 30),
+            activity.unwrap_or_default()
+        )
+    }
+}
+
+/// One line of JSON, in which nothing can act on a terminal.
+fn print_json(value: &Value) {
+    let escape = |c: char| {
+        if harmless(c.encode_utf8(&mut [0; 4])).len() == c.len_utf8() {
+            c.into()
+        } else {
+            format!("\\u{:04x}", u32::from(c))
+        }
+    };
+    let text = value.to_string();
+    say(&if harmless(&text) == text { text } else { text.chars().map(escape).collect() });
+}
+
+impl Output {
+    /// The id alone, so that `id=$(asyncagent task start …)` works.
+    pub fn accepted(&self, row: &Row) {
+        if self.json { print_json(&row.to_json()) } else { say(row.task.task_id.as_str()) }
+    }
+
+    /// The status, then the result.
+    pub fn detail(&self, row: &Row) {
+        if self.json {
+            return print_json(&row.to_json());
+        }
+        say(&row.summary());
+        let Observation { result, error, question, .. } = &row.seen;
+        result.iter().for_each(|result| say(&result.text()));
+        error.iter().for_each(|error| say(&format!("error: {error}")));
+        if let Some(question) = question {
+            say(&format!(
+                "It asks: {}\nReply with: asyncagent task answer {} TEXT",
+                question.text(),
+                row.task.task_id
+            ));
+        }
+    }
+
+    pub fn details(&self, rows: &[Row]) {
+        if self.json {
+            print_json(&rows.iter().map(Row::to_json).collect())
+        } else {
+            rows.iter().for_each(|row| self.detail(row))
+        }
+    }
+
+    pub fn table(&self, rows: &[Row]) {
+        if self.json {
+            return self.details(rows);
+        }
+        let coloured = io::stdout().is_terminal()
+            && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
+        let cell = |text: &str, limit| harmless(&one_line(text, limit));
+        let width =
+            rows.iter().map(|row| cell(&row.graph_id, 24).chars().count()).fold(5, usize::max);
+        say(&format!("{:36}  {:9}  {:width$}  DESCRIPTION", "TASK", "STATUS", "GRAPH"));
+        for Row { task, graph_id, description, seen } in rows {
+            let colour = match seen.status {
+                Status::Success => 32,
+                Status::Error | Status::Timeout => 31,
+                Status::Waiting => 33,
+                _ => 39,
+            };
+            let status = format!("{:9}", cell(seen.status.as_str(), 20));
+            let status = if coloured { format!("\x1b[{colour}m{status}\x1b[0m") } else { status };
+            let (id, graph_id) = (cell(task.task_id.as_str(), 200), cell(graph_id, 24));
+            let _ = writeln!(
+                io::stdout(),
+                "{id:36}  {status}  {graph_id:width$}  {}",
+                cell(description, 60)
+            );
+        }
+    }
+
+    pub fn message(&self, message: &Message) {
+        if self.json {
+            return print_json(&json!({"message": message}));
+        }
+        let text = message.text();
+        if !text.is_empty() {
+            let text = if message.role == Role::Tool {
+                one_line(&text, 200)
+            } else {
+                text.replace('\n', "\n  ")
+            };
+            say(&format!("{}: {text}", message.role.as_role()));
+        }
+        message.tool_calls.iter().for_each(|call| {
+            say(&format!("calls {} {}", call.name, one_line(&call.args.to_string(), 200)))
+        });
+    }
+
+    /// Rewrites one line on a terminal. Empty text clears it.
+    pub fn progress(&self, text: &str) {
+        if !self.json && io::stderr().is_terminal() {
+            let _ = write!(io::stderr(), "\r\x1b[K{}", harmless(&one_line(text, 76)));
+        }
+    }
+
+    pub fn failure(&self, text: &str) {
+        self.progress("");
+        warn(&format!("error: {text}"));
+        if self.json {
+            print_json(&json!({"error": text}));
+        }
+    }
+}
