@@ -86,7 +86,9 @@ def tour_threads():
 
 def tour_runs():
     thread = new_thread()
-    run = runs.create(thread, "worker", input=say("héllo 🦀"), metadata={"mine": 1}, context={"a": 1})
+    run = runs.create(
+        thread, "worker", input=say("héllo 🦀"), metadata={"mine": 1}, context={"a": 1}
+    )
     seen["created"] = [run["status"], run["metadata"]["mine"], run["multitask_strategy"]]
     values = runs.join(thread, run["run_id"])
     seen["joined"] = [texts(values), [sorted(message) for message in values["messages"]]]
@@ -140,6 +142,13 @@ def tour_streams():
     seen["rejoined"] = [brief(part) for part in rest]
 
 
-for tour in (tour_assistants, tour_threads, tour_runs, tour_questions, tour_strategies, tour_streams):
+for tour in (
+    tour_assistants,
+    tour_threads,
+    tour_runs,
+    tour_questions,
+    tour_strategies,
+    tour_streams,
+):
     tour()
 print(json.dumps(seen))

@@ -2,6 +2,7 @@
 
 mod install;
 mod lint;
+mod package;
 mod peers;
 
 use std::path::Path;
@@ -19,6 +20,8 @@ enum Task {
     },
     /// Checks formatting, lints, docs, feature combinations and the boundaries between crates.
     Lint,
+    /// Packages every crate, and installs and imports them from outside the checkout.
+    Package,
     /// Runs the benchmarks.
     Bench {
         /// Only the groups whose names contain this.
@@ -41,6 +44,7 @@ fn main() -> Result<()> {
             let _peers = peers::start(&sh)?;
             cmd!(sh, "cargo {test...} -- --include-ignored {filter...}").run()?;
         }
+        Task::Package => package::run(&sh)?,
         Task::Lint => lint::run(&sh)?,
         Task::Bench { filter } => {
             let bench = ["bench", "--locked", "-p", "asyncagent", "--bench", "speed"];

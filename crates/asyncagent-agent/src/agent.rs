@@ -134,8 +134,11 @@ impl Graph for Agent {
             {
                 return Ok(session.closing_step(Vec::new()));
             }
-            session.compact().await?;
             session.take_notices().await?;
+            if session.compact().await? {
+                // For the roster.
+                session.take_notices().await?;
+            }
             if session.has_the_last_word() {
                 match session.await_own_tasks().await? {
                     true => continue,

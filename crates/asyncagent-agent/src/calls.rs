@@ -1,6 +1,6 @@
 //! Runs the tool calls of the model's last message side by side, saving each result as it comes.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use asyncagent_asgi_local::GraphError;
 use asyncagent_core::{Command, Content, Message, Role, ToolCall, ToolSpec, Unanswered};
@@ -63,20 +63,25 @@ async fn run_all(
         None => stream::empty().boxed(),
     };
 
+    let left = AtomicUsize::new(calls.len());
+    let left = &left;
+    let save = move |result: Result<Command, GraphError>| async move {
+        let command = result?;
+        let mut step = view.step(&command);
+        step.activity = (left.fetch_sub(1, Ordering::Relaxed) == 1).then(|| THINKING.into());
+        view.run.save(step).await?;
+        Ok::<_, GraphError>(command)
+    };
+    // The tools are polled while a result is saved, since one of them may be saving too.
+    let mut saved = stream::select(own, theirs).map(save).buffer_unordered(calls.len() + 1).boxed();
     let save_all = async {
-        let (mut results, mut done, mut question) =
-            (stream::select(own, theirs), Command::default(), None);
-        while let Some(result) = results.next().await {
+        let (mut done, mut question) = (Command::default(), None);
+        while let Some(result) = saved.next().await {
             match result {
-                Ok(command) => {
-                    let mut step = view.step(&command);
-                    step.activity =
-                        (done.messages.len() + 1 == calls.len()).then(|| THINKING.into());
-                    view.run.save(step).await?;
-                    done.append(command);
-                }
+                Ok(command) => done.append(command),
                 // The run pauses once the other calls are done, and asks the rest when it resumes.
-                Err(asked) => question = question.or(Some(asked)),
+                Err(asked) if asked.is_question() => question = question.or(Some(asked)),
+                Err(error) => return Err(error),
             }
         }
         question.map_or(Ok(done), Err)

@@ -69,10 +69,11 @@ fn size(messages: &[Message]) -> u64 {
 }
 
 impl Session<'_> {
-    pub async fn compact(&mut self) -> Result<(), GraphError> {
+    /// Returns whether it did.
+    pub async fn compact(&mut self) -> Result<bool, GraphError> {
         let (limit, messages) = (self.agent.compact_at, &self.conversation.messages);
         if self.has_the_last_word() || size(messages) <= limit {
-            return Ok(());
+            return Ok(false);
         }
         // What is kept starts at a reply: all that the model hasn't read, and more while it fits.
         let (mut cut, mut kept) = (0, 0);
@@ -87,7 +88,7 @@ impl Session<'_> {
         }
         let had_summary = usize::from(self.summarised > 0);
         if cut <= had_summary {
-            return Ok(());
+            return Ok(false);
         }
 
         self.agent.check_limits(self)?;
@@ -106,7 +107,7 @@ impl Session<'_> {
         self.tokens = self.tokens.saturating_add(reply.usage().unwrap_or_default().total_tokens);
         self.summarised = covers;
         self.conversation.messages.splice(..cut, [summary.message()]);
-        Ok(())
+        Ok(true)
     }
 }
 

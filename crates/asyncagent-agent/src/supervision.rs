@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use asyncagent_asgi_local::{GraphError, Standby};
-use asyncagent_core::Status;
-use asyncagent_middleware::is_roster;
+use asyncagent_core::{Question, Status, TaskId, TaskRecord};
+use asyncagent_middleware::{Middleware, TaskError, is_roster};
 use serde_json::json;
 use tokio::time::sleep;
 
@@ -38,26 +38,42 @@ impl Session<'_> {
         else {
             return Ok(false);
         };
-        if self.run.idle(subagents.outcome_or_done(&self.conversation)).await {
-            return Ok(true);
-        }
-        // Only the top of the tree has a person, so a question travels up, and its answer down.
-        let tasks = subagents.tasks(&self.conversation).await;
-        let mut waiting = tasks.iter().filter(|task| *task.record.status() == Status::Waiting);
-        match waiting
-            .find_map(|task| Some((&task.record.task_id, task.seen.as_ref()?.question.as_ref()?)))
+        if !self.relay_question(subagents).await?
+            && !self.run.idle(subagents.outcome_or_done(&self.conversation)).await
         {
-            Some((task_id, asked)) => {
-                let answer = self
-                    .run
-                    .ask(json!({"question": asked.text(), RELAYED_FOR: task_id, "id": asked.id}))?;
-                let command =
-                    subagents.answer(&self.conversation, task_id.as_str(), answer).await?;
-                self.save(command).await?;
-            }
-            None => self.run.idle(sleep(PAUSE)).await,
+            self.run.idle(sleep(PAUSE)).await;
         }
         Ok(true)
+    }
+
+    async fn open_questions(&self, subagents: &Middleware) -> Vec<(TaskId, Question)> {
+        let is_waiting = |record: &TaskRecord| *record.status() == Status::Waiting;
+        let mut waiting = subagents.conversation(self.conversation.id.clone());
+        waiting.tasks =
+            self.conversation.tasks.open().filter(|record| is_waiting(record)).cloned().collect();
+        let tasks =
+            subagents.tasks(&waiting).await.into_iter().filter(|task| is_waiting(&task.record));
+        tasks.filter_map(|task| Some((task.record.task_id.clone(), task.seen?.question?))).collect()
+    }
+
+    /// Only the top of the tree has a person, so a question travels up, and its answer down.
+    async fn relay_question(&mut self, subagents: &Middleware) -> Result<bool, GraphError> {
+        let Some((task_id, asked)) = self.open_questions(subagents).await.into_iter().next() else {
+            return Ok(false);
+        };
+        let answer = self
+            .run
+            .ask(json!({"question": asked.text(), RELAYED_FOR: task_id, "id": asked.id}))?;
+        loop {
+            match subagents.answer(&self.conversation, task_id.as_str(), answer.clone()).await {
+                Ok(command) => return self.save(command).await.map(|()| true),
+                Err(TaskError::NotWaiting(_)) => return Ok(true),
+                Err(TaskError::Client(error)) if error.is_transient() => {
+                    self.run.idle(sleep(PAUSE)).await
+                }
+                Err(error) => return Err(error.into()),
+            }
+        }
     }
 
     pub async fn stand_by(mut self) -> Result<Standby, GraphError> {
@@ -78,8 +94,9 @@ impl Session<'_> {
             None => subagents.wake(&self.conversation).await,
             // The person may answer the task that asked, directly.
             Some(question) if question.value.get(RELAYED_FOR).is_some() => {
-                while !subagents.outcome_or_done(&self.conversation).await {
-                    sleep(Duration::from_secs(1)).await;
+                let is_relayed = |(_, open): &(TaskId, Question)| question.value["id"] == open.id;
+                while self.open_questions(subagents).await.iter().any(is_relayed) {
+                    sleep(PAUSE).await;
                 }
             }
             // A wake would drop its own question. Outcomes wait for the run that takes the answer.

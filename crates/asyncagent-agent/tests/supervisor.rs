@@ -484,3 +484,103 @@ async fn new_input_ends_a_wait_and_stopping_a_turn_leaves_its_tasks() {
         assert_eq!(notices(&server).await.len(), 1);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_tool_reports_progress_while_anothers_result_is_saved() {
+    let reporting = FnTool::new("report", "Reports.", json!({}), |_, run: RunContext| async move {
+        run.progress("busy").await?;
+        Ok("reported")
+    });
+    let calls = Message::ai("").with_call("report", json!({})).with_call("work", json!({}));
+    let server = Server::start().await;
+    server.register(
+        "agent",
+        Agent::new(ScriptedModel::new([calls, Message::ai("done")]))
+            .with_tool(reporting)
+            .with_tool(counting("work").0),
+    );
+    let run =
+        tokio::time::timeout(Duration::from_secs(60), say(&server, "agent", "go")).await.unwrap();
+    assert_eq!(run.status, Status::Success);
+}
+
+#[tokio::test(start_paused = true)]
+async fn wakes_compact_too() {
+    let server = Server::start().await;
+    server.register("worker", |run: RunContext| async move {
+        pass(run.text().parse()?).await;
+        Ok("x".repeat(2_000))
+    });
+    let model = ScriptedModel::from_fn(|messages| match &*messages[messages.len() - 1].text() {
+        "go" => (1..=20).fold(Message::ai(""), |reply, n| {
+            reply.with_call("start_async_task", json!({"description": n.to_string()}))
+        }),
+        _ => Message::ai("ok"),
+    });
+    server.register(
+        "boss",
+        Agent::new(model.clone())
+            .with_subagents(on(&server, "worker").build().unwrap())
+            .with_compaction_at(4_000),
+    );
+    say(&server, "boss", "go").await;
+    pass(60).await;
+    assert!(
+        model.calls().iter().all(|call| call
+            .iter()
+            .map(|message| message.text().len())
+            .sum::<usize>()
+            < 20_000)
+    );
+    assert_eq!(notices(&server).await.concat().matches("<result>").count(), 20);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_rollback_keeps_the_history_valid_and_loses_no_outcome() {
+    let (server, (tool, _)) = (Server::start().await, counting("deploy"));
+    let model = ScriptedModel::new([
+        Message::ai("").with_call("deploy", json!({"seconds": 600})),
+        Message::ai("ok"),
+    ]);
+    server.register("agent", Agent::new(model.clone()).with_tool(tool.needing_approval()));
+    say(&server, "agent", "go").await;
+    server.create_run(&TOP.into(), NewRun::answering("agent", "yes")).await.unwrap();
+    send(&server, "agent", "no, wait", Strategy::Rollback).await;
+    pass(1).await;
+    assert!(Unanswered::Interrupted.marks(&model.calls()[1][2]));
+
+    let server = Server::start().await;
+    server.register("worker", behave);
+    let slow = ScriptedModel::from_async(|messages| {
+        let reply = if messages.len() == 1 { starts(1, "sleep: 30") } else { Message::ai("ok") };
+        async {
+            pass(10).await;
+            Ok(reply)
+        }
+    });
+    host(&server, "boss", &slow, on(&server, "worker"));
+    send(&server, "boss", "go", Strategy::Enqueue).await;
+    pass(45).await;
+    send(&server, "boss", "something else", Strategy::Rollback).await;
+    pass(60).await;
+    assert_eq!(notices(&server).await.len(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_question_travels_up_past_a_busy_sibling_and_deleting_the_top_stops_all() {
+    let server = Server::start().await;
+    server.register("worker", behave);
+    let both = starts(1, "sleep: 600")
+        .with_call("start_async_task", json!({"description": "ask: may I?"}));
+    let middle =
+        ScriptedModel::from_fn(
+            move |messages| if messages.len() == 1 { both.clone() } else { Message::ai("ok") },
+        );
+    host(&server, "middle", &middle, on(&server, "worker"));
+    host(&server, "boss", &delegator(1, "delegate"), on(&server, "middle"));
+    say(&server, "boss", "go").await;
+    pass(5).await;
+    assert!(notices(&server).await[0].contains("<question>may I?"));
+    server.delete_thread(&TOP.into()).await.unwrap();
+    assert!(threads(&server).await.iter().all(|thread| !thread.is_live()));
+}

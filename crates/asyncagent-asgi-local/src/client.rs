@@ -100,12 +100,11 @@ impl Client for LocalClient {
         Ok(self.server.search(&query).await?.iter().map(|thread| thread.id.clone()).collect())
     }
 
-    async fn check_many(&self, tasks: &[TaskRef]) -> Vec<Result<Observation, ClientError>> {
-        let mut seen = Vec::with_capacity(tasks.len());
-        for task in tasks {
-            seen.push(self.check(task).await);
-        }
-        seen
+    fn check_batch<'a>(
+        &'a self,
+        tasks: &'a [TaskRef],
+    ) -> BoxStream<'a, (usize, Result<Observation, ClientError>)> {
+        futures::stream::iter(tasks).then(|task| self.check(task)).enumerate().boxed()
     }
 
     async fn watch(&self) -> Result<Option<BoxStream<'static, Hint>>, ClientError> {

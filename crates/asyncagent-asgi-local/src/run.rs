@@ -1,7 +1,7 @@
 use std::{ops::Range, sync::Arc, time::Duration};
 
 use asyncagent_core::{
-    JsonMap, Question, RunId, Status, ThreadId, Timestamp, TraceHeaders, Usage, Uuid,
+    JsonMap, OpenCalls, Question, RunId, Status, ThreadId, Timestamp, TraceHeaders, Usage, Uuid,
 };
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -113,6 +113,12 @@ pub struct Run {
     /// Whether that run took the answer to its question.
     #[serde(default, skip_serializing_if = "is_default")]
     pub answered: bool,
+    /// The tool calls that were open before its turn, which a rollback opens again.
+    #[serde(default, skip_serializing_if = "OpenCalls::is_empty")]
+    pub(crate) open_before: OpenCalls,
+    /// Whether it has saved state or begun tasks. Deleting its messages would then lose outcomes.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) irreversible: bool,
 }
 
 /// The id that LangGraph servers give a graph's assistant.

@@ -102,8 +102,20 @@ impl Server {
         self.write(id, Op::Append { step }).await.map(drop)
     }
 
-    /// Deletes a thread with its runs, messages and state, stopping its work.
+    /// Deletes a thread with its runs, messages and state. Its work stops, and so do the tasks
+    /// that it has on this server.
     pub async fn delete_thread(&self, id: &ThreadId) -> Result<()> {
+        if self.thread(id).await?.standby {
+            self.cancel_thread(id).await?;
+            let children = self.search(&ThreadQuery::children_of(id)).await?;
+            join_all(
+                children
+                    .iter()
+                    .filter(|child| child.is_live())
+                    .map(|child| self.cancel_thread(&child.id)),
+            )
+            .await;
+        }
         self.write_and_stop(id, Op::DeleteThread { idle_before: None }).await.map(drop)
     }
 

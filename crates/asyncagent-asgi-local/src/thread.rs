@@ -61,6 +61,9 @@ pub struct Thread {
     pub claim: Option<Claim>,
     #[serde(default, skip_serializing_if = "OpenCalls::is_empty")]
     pub(crate) open_calls: OpenCalls,
+    /// The limit that it was launched under, which also holds when an update revives it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) max_tasks: Option<usize>,
 }
 
 impl Thread {
@@ -82,6 +85,7 @@ impl Thread {
             standby: false,
             claim: None,
             open_calls: OpenCalls::default(),
+            max_tasks: None,
         }
     }
 

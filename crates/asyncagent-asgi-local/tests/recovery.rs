@@ -134,7 +134,7 @@ struct Receiver {
 #[async_trait]
 impl WebhookSender for Receiver {
     async fn send(&self, call: WebhookCall) -> Result<(), WebhookError> {
-        if call.url == "slow" {
+        if call.url == "http://slow" {
             std::future::pending::<()>().await;
         }
         self.calls.lock().push(call);
@@ -152,15 +152,16 @@ async fn a_webhook_is_retried_across_a_restart_and_a_slow_one_holds_nothing_up()
     };
     let server = boot().await;
     server.register("worker", behave);
-    for url in ["slow", "quick"] {
+    for url in ["http://slow"; 2000].into_iter().chain(["http://quick"]) {
         let mut run = say("worker", "fail: no paper");
         run.settings.webhook = Some(Webhook { url: url.into(), allow_private: true });
         start(&server, run).await;
     }
-    pass(2).await;
+    pass(3).await;
+    assert!(!receiver.calls.lock().is_empty());
     server.crash().await;
     let _server = boot().await;
-    pass(600).await;
+    pass(60).await;
 
     let calls = receiver.calls.lock();
     assert_eq!(calls.len(), 4);

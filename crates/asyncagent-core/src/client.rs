@@ -97,9 +97,18 @@ pub trait Client: Send + Sync + 'static {
         Err(ClientError::Unsupported("search for threads"))
     }
 
-    /// Looks at many runs. The answers are in the same order, and may leave out the progress of live runs.
+    /// Looks at many runs, and gives each answer as it comes, with its run's place in the list. It
+    /// may leave out a live run's progress, and take a run for live while its thread is busy.
+    fn check_batch<'a>(
+        &'a self,
+        tasks: &'a [TaskRef],
+    ) -> BoxStream<'a, (usize, Result<Observation, ClientError>)> {
+        check_each(tasks.iter().map(|task| self.check(task)).collect())
+    }
+
+    /// All the answers of [`check_batch`](Self::check_batch), in order.
     async fn check_many(&self, tasks: &[TaskRef]) -> Vec<Result<Observation, ClientError>> {
-        check_each(tasks.iter().map(|task| self.check(task)).collect()).await
+        in_order(self.check_batch(tasks)).await
     }
 
     /// Every change from now until the stream ends, or `None` if the server has to be polled.
@@ -118,12 +127,20 @@ pub trait Client: Send + Sync + 'static {
     }
 }
 
-/// Runs checks 16 at a time, and gives their answers in order.
-pub async fn check_each<F: Future>(checks: Vec<F>) -> Vec<F::Output> {
+/// Runs checks 16 at a time, and gives each answer as it comes, with its place.
+pub fn check_each<'a, F: Future<Output: Send> + Send + 'a>(
+    checks: Vec<F>,
+) -> BoxStream<'a, (usize, F::Output)> {
     let numbered = futures::stream::iter(checks).enumerate();
-    // Unordered, so that a slow one doesn't hold up those behind it.
-    let running = numbered.map(|(place, check)| check.map(move |answer| (place, answer)));
-    let mut answers: Vec<_> = running.buffer_unordered(16).collect().await;
+    numbered
+        .map(|(place, check)| check.map(move |answer| (place, answer)))
+        .buffer_unordered(16)
+        .boxed()
+}
+
+/// Collects answers in the order of their places.
+pub async fn in_order<T>(answers: BoxStream<'_, (usize, T)>) -> Vec<T> {
+    let mut answers: Vec<_> = answers.collect().await;
     answers.sort_by_key(|(place, _)| *place);
     answers.into_iter().map(|(_, answer)| answer).collect()
 }

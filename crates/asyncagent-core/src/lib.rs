@@ -20,7 +20,7 @@ mod tool;
 mod webhook;
 
 pub use async_trait::async_trait;
-pub use client::{Client, Features, Hint, TaskRef, check_each};
+pub use client::{Client, Features, Hint, TaskRef, check_each, in_order};
 pub use content::{Attachment, Content};
 pub use error::{ClientError, SpecError};
 pub use history::{OpenCalls, Unanswered, mend};

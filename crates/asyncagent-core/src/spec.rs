@@ -1,6 +1,5 @@
 use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
 
-use http::{HeaderMap, HeaderName, HeaderValue};
 use secrecy::{ExposeSecret, SecretString};
 use serde::{Deserialize, Serialize};
 use url::Url;
@@ -61,24 +60,29 @@ impl Headers {
         self.0.is_empty()
     }
 
-    /// The headers as they are sent, or what is wrong with one.
-    pub fn parse(&self) -> Result<HeaderMap, String> {
-        let mut map = HeaderMap::new();
+    /// Each name in lower case with its secret value, sorted; or what is wrong with one.
+    pub fn expose(&self) -> Result<BTreeMap<String, &str>, String> {
+        let is_token = |c: char| c.is_ascii_alphanumeric() || "!#$%&'*+-.^_`|~".contains(c);
+        let mut headers = BTreeMap::new();
         for (name, value) in &self.0 {
-            // A whole `name: value` line typed as the name must not put its value in the error.
-            let shown = name.split([':', '=']).next().unwrap_or_default();
-            let parsed: HeaderName = name.trim().parse().map_err(|_| {
-                format!("the name that starts {shown:?} isn't valid: use letters, digits and `-`")
-            })?;
-            let mut value = HeaderValue::from_str(value.expose_secret().trim()).map_err(|_| {
-                format!("the value of `{name}` has a line break or control character: remove it")
-            })?;
-            value.set_sensitive(true);
-            if map.try_insert(parsed, value).map_err(|_| "there are too many")?.is_some() {
+            let (name, value) = (name.trim(), value.expose_secret().trim());
+            if name.is_empty() || name.len() > 1024 || !name.chars().all(is_token) {
+                // A whole `name: value` line typed as the name must not put its value in the error.
+                let shown = name.split([':', '=']).next().unwrap_or_default();
+                return Err(format!(
+                    "the name that starts {shown:?} isn't valid: use letters, digits and `-`"
+                ));
+            }
+            if value.contains(|c: char| c.is_control() && c != '\t') {
+                return Err(format!(
+                    "the value of `{name}` has a line break or control character: remove it"
+                ));
+            }
+            if headers.insert(name.to_ascii_lowercase(), value).is_some() {
                 return Err(format!("`{name}` is given twice, as names ignore case: keep one"));
             }
         }
-        Ok(map)
+        Ok(headers)
     }
 }
 
@@ -232,7 +236,7 @@ impl AsyncSubAgent {
         require(plain, "name", "remove the control characters, and spaces at either end")?;
 
         let remote = self.base_url()?.is_some();
-        self.headers.parse().map_err(|problem| self.invalid("headers", problem))?;
+        self.headers.expose().map_err(|problem| self.invalid("headers", problem))?;
         require(!remote || self.client.is_none(), "client", "give `client` or `url`, not both")?;
         for (field, set) in [
             ("headers", !self.headers.is_empty()),

@@ -1,7 +1,7 @@
 //! Which credentials go to which server.
 
-use asyncagent_core::{AsyncSubAgent, SpecError};
-use reqwest::header::{HeaderMap, HeaderValue};
+use asyncagent_core::{AsyncSubAgent, Headers, SpecError};
+use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
 use url::Url;
 
 const KEY_VARIABLES: [&str; 3] = ["LANGGRAPH_API_KEY", "LANGSMITH_API_KEY", "LANGCHAIN_API_KEY"];
@@ -12,13 +12,27 @@ const PLATFORM: &str = ".langgraph.app";
 pub const HOW_TO_AUTHENTICATE: &str = "Give the subagent `headers` to authenticate. The platform key from the \
     environment goes only to https://*.langgraph.app, unless the subagent sets `platform_key = true`.";
 
+/// Headers as they are sent, marked so that `Debug` hides them; or what is wrong with one.
+pub fn header_map(headers: &Headers) -> Result<HeaderMap, String> {
+    let mut map = HeaderMap::new();
+    for (name, value) in headers.expose()? {
+        let unusable = || format!("`{name}` can't be sent as a header");
+        let mut value = HeaderValue::from_str(value).map_err(|_| unusable())?;
+        value.set_sensitive(true);
+        map.try_insert(HeaderName::try_from(&name).map_err(|_| unusable())?, value)
+            .map_err(|_| unusable())?;
+    }
+    Ok(map)
+}
+
 /// The subagent's own headers and, where it belongs, the platform key.
 pub fn headers(
     spec: &AsyncSubAgent,
     url: &Url,
     env: impl Fn(&str) -> Option<String>,
 ) -> Result<HeaderMap, SpecError> {
-    let mut headers = spec.headers.parse().map_err(|problem| spec.invalid("headers", problem))?;
+    let mut headers =
+        header_map(&spec.headers).map_err(|problem| spec.invalid("headers", problem))?;
     let https = url.scheme() == "https";
     let on_platform = https && url.domain().is_some_and(|domain| domain.ends_with(PLATFORM));
     if !spec.platform_key.unwrap_or(on_platform) || headers.contains_key("x-api-key") {

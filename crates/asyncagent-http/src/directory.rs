@@ -1,5 +1,6 @@
 use asyncagent_core::{
     AsyncSubAgent, ClientError, JsonMap, Message, SpecError, TaskRef, ThreadId, check_each,
+    in_order,
 };
 use serde_json::json;
 
@@ -55,7 +56,8 @@ impl Directory {
             return Err(ClientError::Unsupported("search for threads"));
         };
         let entries =
-            check_each(threads.into_iter().map(|thread| self.entry(thread)).collect()).await;
+            in_order(check_each(threads.into_iter().map(|thread| self.entry(thread)).collect()))
+                .await;
         entries.into_iter().filter_map(Result::transpose).collect()
     }
 

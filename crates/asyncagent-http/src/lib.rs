@@ -11,6 +11,7 @@ mod webhooks;
 mod wire;
 
 pub use clients::Clients;
+pub use credentials::header_map;
 pub use directory::{Directory, Entry};
 pub use transport::Limits;
 pub use webhooks::Webhooks;

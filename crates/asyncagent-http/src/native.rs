@@ -170,20 +170,29 @@ impl Client for Detecting {
         self.plain.search(metadata).await
     }
 
-    async fn check_many(&self, tasks: &[TaskRef]) -> Vec<Result<Observation, ClientError>> {
-        let mut seen = Vec::new();
-        while seen.len() < tasks.len() {
-            let more = match self.is_ours().await {
-                Ok(true) => self.check_some(&tasks[seen.len()..]).await,
-                Ok(false) => return self.plain.check_many(tasks).await,
-                Err(error) => Err(error),
-            };
-            match more {
-                Ok(more) => seen.extend(more),
-                Err(error) => seen.resize(tasks.len(), Err(error)),
+    fn check_batch<'a>(
+        &'a self,
+        tasks: &'a [TaskRef],
+    ) -> BoxStream<'a, (usize, Result<Observation, ClientError>)> {
+        Box::pin(async_stream::stream! {
+            let mut done = 0;
+            while done < tasks.len() {
+                let more = match self.is_ours().await {
+                    Ok(true) => self.check_some(&tasks[done..]).await,
+                    Ok(false) => {
+                        for await answer in self.plain.check_batch(tasks) {
+                            yield answer;
+                        }
+                        return;
+                    }
+                    Err(error) => Err(error),
+                };
+                for answer in more.unwrap_or_else(|error| vec![Err(error); tasks.len() - done]) {
+                    yield (done, answer);
+                    done += 1;
+                }
             }
-        }
-        seen
+        })
     }
 
     async fn watch(&self) -> Result<Option<BoxStream<'static, Hint>>, ClientError> {

@@ -263,10 +263,7 @@ impl Transport {
             })
             .notify(|fault, _| ambiguous |= fault.ambiguous)
             .await;
-        outcome.map_err(|fault| Fault {
-            ambiguous: fault.ambiguous || (ambiguous && fault.error.is_transient()),
-            ..fault
-        })
+        outcome.map_err(|fault| Fault { ambiguous: fault.ambiguous || ambiguous, ..fault })
     }
 
     /// For a request that does no harm when repeated.

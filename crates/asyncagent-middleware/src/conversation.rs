@@ -116,6 +116,9 @@ impl Conversation {
             return Vec::new();
         };
         let (message, seed) = (&self.messages[place], seed(&self.messages[place]));
+        if message.tool_calls.is_empty() {
+            return Vec::new();
+        }
         // Some providers give several calls one id. Their results are then in the same order.
         let mut results = BTreeMap::<&str, Vec<&Message>>::new();
         for result in self.messages[place + 1..].iter().rev() {

@@ -84,7 +84,7 @@ impl Middleware {
         let snapshot = task.snapshot();
         match (snapshot.record.status(), snapshot.stale) {
             (Status::Waiting, _) => {}
-            (_, Some((_, why))) => return Err(ClientError::Refused(why.to_string()).into()),
+            (_, Some((_, why))) => return Err(ClientError::Unreachable(why.to_string()).into()),
             (status, None) => return Err(TaskError::NotWaiting(status.clone())),
         }
         let request = task.request(Uuid::now_v7(), Vec::new());

@@ -3,7 +3,8 @@
 use std::{borrow::Cow, time::Duration};
 
 use asyncagent_core::{
-    Content, Message, Observation, RunId, RunRecord, Status, TaskId, TaskRecord, ThreadId, clock,
+    Attachment, Content, Message, Observation, RunId, RunRecord, Status, TaskId, TaskRecord,
+    ThreadId, clock,
 };
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -151,7 +152,22 @@ impl Report {
         }
         if let Some(result) = seen.result.as_ref().filter(|_| !run.status.is_working()) {
             let field = if run.status == Status::Success { "result" } else { "partial_output" };
-            report.add_page(names, field, result, offset, page);
+            report.add_page(field, result, offset, page);
+            if report.cut {
+                let which = run
+                    .run_id
+                    .as_ref()
+                    .map(|run_id| format!("run_id={run_id}, "))
+                    .unwrap_or_default();
+                report.add(
+                    "cut",
+                    format!(
+                        "The rest is cut. Read on with {}: {which}offset={}.",
+                        names.check,
+                        offset + page
+                    ),
+                );
+            }
         }
         report
     }
@@ -183,15 +199,16 @@ impl Report {
         }
     }
 
-    fn add_page(
-        &mut self,
-        names: &Names,
-        field: &'static str,
-        result: &Content,
-        offset: usize,
-        page: usize,
-    ) {
-        let text = result.text();
+    fn add_page(&mut self, field: &'static str, result: &Content, offset: usize, page: usize) {
+        // Only media goes beside the text. Any other block could hold words, so it is paged and escaped.
+        let is_media = |block: &&Value| {
+            block.get("text").is_none()
+                && !matches!(Attachment::read(block), Attachment::Other(_))
+                && block["source"]["type"] != "text"
+        };
+        let (media, others): (Vec<_>, Vec<_>) = result.attachments().partition(is_media);
+        let text =
+            others.iter().fold(result.text(), |text, block| format!("{text}\n{block}").into());
         let (skipped, _) = prefix(&text, offset);
         let (shown, cut) = prefix(&text[skipped.len()..], page);
         self.add(field, shown);
@@ -201,17 +218,9 @@ impl Report {
         }
         if cut {
             self.add("next_offset", offset + page);
-            self.add(
-                "cut",
-                format!(
-                    "The rest is cut. Read on with {} and offset={}.",
-                    names.check,
-                    offset + page
-                ),
-            );
         }
         if offset == 0 {
-            self.attachments.extend(result.attachments().cloned());
+            self.attachments.extend(media.into_iter().cloned());
         }
     }
 }

@@ -128,7 +128,11 @@ impl Client for Refusing {
     }
 
     async fn check(&self, _: &TaskRef) -> Result<Observation, ClientError> {
-        Err(ClientError::Refused(self.0.into()))
+        // Nothing will ever tell how such a task ended, so it must not stay open.
+        match self.0 {
+            GONE => Ok(Observation::failure(GONE)),
+            reason => Err(ClientError::Refused(reason.into())),
+        }
     }
 
     async fn update(&self, _: &TaskRef, _: RunRequest) -> Result<RunId, ClientError> {

@@ -2,9 +2,7 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use asyncagent_core::{
-    ClientError, Command, Location, Message, RunRequest, TaskId, TaskRecord, Unanswered,
-};
+use asyncagent_core::{ClientError, Command, Location, RunRequest, TaskId, TaskRecord, Unanswered};
 use futures::{FutureExt, Stream, StreamExt, future::join_all, stream::SelectAll};
 use parking_lot::Mutex;
 
@@ -87,7 +85,7 @@ impl<'a> Turn<'a> {
     /// that is being replayed ran to its end, and must not act again.
     pub async fn overtaken(&self, task: &Tracked, later: &[Call<'_>]) -> Result<bool, ClientError> {
         for call in later.iter().filter(|call| self.tool(call) == Some(Tool::Update)) {
-            if self.target(call).as_ref() == Some(&task.id) && task.was_sent(call.key).await? {
+            if self.target(call).as_ref() == Some(&task.id) && task.landed(call.key).await? {
                 return Ok(true);
             }
         }
@@ -170,18 +168,11 @@ impl<'a> Turn<'a> {
 
     /// Looks up the launches and updates that were cut off, and sends nothing.
     pub async fn settle(&self) -> Command {
-        let is_cut_off = |message: &Message| Unanswered::Interrupted.marks(message);
-        let mut since_model = self
-            .conversation
-            .messages
-            .iter()
-            .rev()
-            .take_while(|message| message.tool_calls.is_empty() && !message.is_reply());
-        if !since_model.any(is_cut_off) {
-            return Command::default();
-        }
         let mut calls = self.conversation.last_calls();
-        calls.retain(|call| call.result.is_some_and(is_cut_off));
+        calls.retain(|call| match call.result {
+            Some(result) => Unanswered::Interrupted.marks(result),
+            None => self.conversation.may_have_run(call),
+        });
         let records = join_all(calls.iter().map(|call| async {
             let args = Args::new(&call.call.args).ok()?;
             match self.tool(call)? {

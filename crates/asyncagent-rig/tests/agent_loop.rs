@@ -86,7 +86,7 @@ async fn a_history_that_was_dropped_gets_a_roster() {
         supervisor(&tasks, [start(), MockTurn::text("Started."), MockTurn::text("Yes.")]);
     agent.prompt("Go.").await.unwrap();
     agent.prompt("Is anything running?").await.unwrap();
-    assert!(last_request(&model)[1].contains("(worker, running): tides"));
+    assert!(last_request(&model).concat().contains("(worker, running): tides"));
 }
 
 #[tokio::test(start_paused = true)]
@@ -104,12 +104,9 @@ async fn a_rig_subagent_gets_a_fork_and_its_result_comes_back() {
     agent.prompt("BACKGROUND").await.unwrap();
 
     let forked = last_request(&worker);
+    let [first, call, rest] = &forked[..] else { panic!("{forked:?}") };
     assert!(
-        forked.len() == 4
-            && forked[0].contains("BACKGROUND")
-            && forked[2].contains("c0")
-            && forked[3].contains("tides"),
-        "{forked:?}"
+        first.contains("BACKGROUND") && call.contains("list_async_tasks") && rest.contains("tides")
     );
     assert_eq!(last_request(&model).concat().matches("NOTES").count(), 1);
 }

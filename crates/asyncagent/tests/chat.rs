@@ -4,34 +4,12 @@
 mod common;
 
 use common::*;
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
-use wiremock::{Mock, MockServer, Request, ResponseTemplate, matchers::path};
-
-/// `call TOOL ARGUMENTS` makes that call. Anything else is repeated.
-fn parrot(request: &Request) -> ResponseTemplate {
-    let body: Value = request.body_json().unwrap();
-    let last = body["messages"].as_array().unwrap().last().unwrap()["content"].as_str().unwrap();
-    let delta = match last.strip_prefix("call ").and_then(|call| call.split_once(' ')) {
-        Some((name, arguments)) => {
-            json!({"tool_calls": [{"index": 0, "id": "call_0", "function": {"name": name, "arguments": arguments}}]})
-        }
-        None => json!({"content": format!("heard: {}", last.replace('\n', ""))}),
-    };
-    let events = [
-        json!({"choices": [{"delta": delta}]}),
-        json!({"choices": [{"delta": {}, "finish_reason": "stop"}]}),
-    ];
-    ResponseTemplate::new(200).set_body_raw(
-        format!("data: {}\n\ndata: {}\n\ndata: [DONE]\n\n", events[0], events[1]),
-        "text/event-stream",
-    )
-}
+use wiremock::MockServer;
 
 async fn project() -> (Project, MockServer) {
-    let model = MockServer::start().await;
-    Mock::given(path("/v1/chat/completions")).respond_with(parrot).mount(&model).await;
-    let model_lines = format!("model = 'openai:m'\nbase_url = '{}/v1'", model.uri());
+    let (model, model_lines) = parrot_model().await;
     let subagents = ["echo", "gated", "asker"]
         .map(|name| format!("[subagents.{name}]\ndescription = 'd'\ngraph_id = '{name}'\n"));
     let config = format!(

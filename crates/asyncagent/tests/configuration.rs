@@ -101,11 +101,12 @@ async fn serving_beyond_loopback_needs_a_key() {
 
 #[tokio::test]
 async fn the_manuals_examples_load() {
-    let manual = std::fs::read_to_string(concat!(
-        env!("CARGO_MANIFEST_DIR"),
-        "/../../docs/configuration.md"
-    ))
-    .unwrap();
+    let page = |name| {
+        std::fs::read_to_string(format!("{}/../../docs/{name}.md", env!("CARGO_MANIFEST_DIR")))
+            .unwrap()
+    };
+    let manual = page("configuration")
+        + &page("mcp").replace("[agents.coder]", "[agents.supervisor]\necho = {}\n[agents.coder]");
     let examples: Vec<_> =
         manual.split("```toml").skip(1).map(|rest| rest.split("```").next().unwrap()).collect();
     assert!(!examples.is_empty());

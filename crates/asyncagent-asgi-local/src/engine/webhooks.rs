@@ -1,19 +1,26 @@
 //! Delivers the webhooks that were stored with their runs' ends, at least once each.
 
 use std::{
+    collections::HashMap,
     sync::{Arc, Weak},
     time::Duration,
 };
 
-use asyncagent_core::{WebhookCall, WebhookError, WebhookSender, clock};
+use asyncagent_core::{WebhookCall, WebhookError, WebhookSender, clock, parse_http_url};
 use serde_json::{Value, json};
-use tokio::{sync::Notify, task::JoinSet, time::sleep};
+use tokio::{
+    sync::{Notify, Semaphore},
+    task::JoinSet,
+    time::{sleep, timeout},
+};
 
 use super::{Engine, outlast_store};
 use crate::{Run, ServerError, assistant_id, langgraph_status, store::Delivery};
 
 /// How many calls may be under way at once.
-const IN_FLIGHT: usize = 256;
+const IN_FLIGHT: usize = 1024;
+/// How many of them may be to one server.
+const PER_RECEIVER: usize = 64;
 /// With waits that double from a second up to an hour, this spans about a day.
 const MAX_ATTEMPTS: u32 = 35;
 /// After this long an attempt counts as lost with its process. Senders give up sooner.
@@ -24,7 +31,7 @@ pub async fn deliver_forever(
     sender: Arc<dyn WebhookSender>,
     due: Arc<Notify>,
 ) {
-    let mut calls = JoinSet::new();
+    let (mut calls, mut receivers) = (JoinSet::new(), HashMap::<String, Arc<Semaphore>>::new());
     loop {
         let Some(strong) = engine.upgrade() else { return };
         while calls.try_join_next().is_some() {}
@@ -34,8 +41,18 @@ pub async fn deliver_forever(
         };
         let Ok((taken, next_due)) = outlast_store(take).await else { return };
         for delivery in taken {
-            calls.spawn(attempt(strong.clone(), sender.clone(), delivery));
+            let url = delivery
+                .run
+                .settings
+                .webhook
+                .as_ref()
+                .and_then(|webhook| parse_http_url(&webhook.url).ok());
+            let receiver =
+                receivers.entry(url.map(|url| url.authority().into()).unwrap_or_default());
+            let turns = receiver.or_insert_with(|| Arc::new(Semaphore::new(PER_RECEIVER))).clone();
+            calls.spawn(attempt(strong.clone(), sender.clone(), delivery, turns));
         }
+        receivers.retain(|_, turns| Arc::strong_count(turns) > 1);
         // Another process may die and leave its webhooks to us.
         let look_again = strong.store.sweep_interval().map(|_| LEASE);
         let wait = next_due.map(clock::until).into_iter().chain(look_again).min();
@@ -52,8 +69,16 @@ async fn attempt(
     engine: Arc<Engine>,
     sender: Arc<dyn WebhookSender>,
     delivery: Delivery,
+    turns: Arc<Semaphore>,
 ) -> Result<(), ServerError> {
     let Delivery { id, run, attempts } = delivery;
+    let Ok(_turn) = timeout(Duration::from_millis(500), turns.acquire()).await else {
+        // Its receiver is slow. It makes way for others, and this doesn't count as an attempt.
+        return Ok(engine
+            .store
+            .settle_webhook(&id, Some((clock::after(LEASE), attempts - 1)))
+            .await?);
+    };
     let mut retry_at = None;
     if let Some(webhook) = run.settings.webhook.clone() {
         let body = payload(&engine, &id, &run).await?;
@@ -68,7 +93,7 @@ async fn attempt(
             Err(WebhookError::Failed(error)) if attempts < MAX_ATTEMPTS => {
                 tracing::warn!(run_id = %run.id, attempts, error, "a webhook failed, and will be retried");
                 let seconds = 2_u64.saturating_pow(attempts - 1).min(3600);
-                retry_at = Some(clock::after(Duration::from_secs(seconds)));
+                retry_at = Some((clock::after(Duration::from_secs(seconds)), attempts));
             }
             Err(error) => {
                 tracing::error!(run_id = %run.id, attempts, %error, "a webhook is given up")

@@ -156,13 +156,12 @@ async fn a_batch_is_decided_in_order(store: &impl Store) {
         (ThreadId::from(id), create(run, None))
     };
     let cancel = ("one".into(), Op::Cancel { run_id: None, rollback: false });
-    let batch = vec![launch("one"), launch("two"), launch("three"), cancel, launch("four")];
+    let batch =
+        vec![launch("one"), launch("two"), launch("three"), cancel, launch("four"), launch("one")];
     let errors: Vec<_> =
         store.commit(batch, clock::now()).await.unwrap().into_iter().map(Result::err).collect();
-    assert_eq!(
-        errors,
-        [None, None, Some(ServerError::Limit { name: "max_tasks", limit: 2 }), None, None]
-    );
+    let full = Some(ServerError::Limit { name: "max_tasks", limit: 2 });
+    assert_eq!(errors, [None, None, full.clone(), None, None, full]);
     assert_eq!(store.thread(&"three".into()).await.unwrap(), None);
 }
 
@@ -217,7 +216,7 @@ async fn webhooks_are_leased_until_settled(store: &impl Store) {
         (1, 1, &Status::Cancelled, Some(later))
     );
     assert_eq!(store.take_webhooks(soon, latest, 9).await.unwrap().0, []);
-    store.settle_webhook(&taken[0].id, Some(soon)).await.unwrap();
+    store.settle_webhook(&taken[0].id, Some((soon, 1))).await.unwrap();
     assert_eq!(store.take_webhooks(soon, latest, 9).await.unwrap().0[0].attempts, 2);
     store.settle_webhook(&taken[0].id, None).await.unwrap();
     assert_eq!(store.take_webhooks(latest, latest, 9).await.unwrap(), (Vec::new(), None));

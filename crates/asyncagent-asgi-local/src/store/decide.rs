@@ -9,6 +9,8 @@ use crate::{NewRun, Run, RunSettings, ServerError, Step, Strategy, Thread};
 
 /// How many runs may wait behind a thread's current one.
 const MAX_QUEUE: usize = 100;
+/// How much input they may hold together, since it is rewritten with the thread.
+const MAX_QUEUE_BYTES: usize = 16 << 20;
 /// A run is failed once it has crashed its process this often without saving a step.
 const MAX_CRASHES: u32 = 5;
 
@@ -36,7 +38,10 @@ pub fn decide(id: &ThreadId, facts: Facts, op: Op, now: Timestamp) -> Result<Cha
             return Ok(Change { thread: None, ..edit.done() });
         }
         Op::CreateRun { .. } if wanted.is_some() => return unchanged(wanted),
-        Op::CreateRun { run, fresh_id, worker } => edit.add_run(*run, fresh_id, worker)?,
+        Op::CreateRun { run, fresh_id, worker } => {
+            check_room(thread.max_tasks.filter(|_| !thread.is_live()), live_under_root)?;
+            edit.add_run(*run, fresh_id, worker)?;
+        }
         Op::Cancel { run_id: Some(run_id), rollback } => {
             let run = wanted.ok_or(ServerError::NoRun(run_id))?;
             if !edit.cancel_one(&run.id, rollback) {
@@ -93,15 +98,19 @@ fn create(
         Op::CreateThread { metadata, .. } => Ok(new_thread(metadata).done()),
         Op::CreateRun { mut run, fresh_id, worker } => {
             let mut edit = new_thread(run.new_thread.take().ok_or_else(missing)?);
-            if let Some(limit) = run.max_tasks.filter(|limit| live_under_root >= *limit) {
-                return Err(ServerError::Limit { name: "max_tasks", limit });
-            }
+            check_room(run.max_tasks, live_under_root)?;
+            edit.thread.max_tasks = run.max_tasks;
             edit.add_run(*run, fresh_id, worker)?;
             Ok(edit.done())
         }
         Op::Save { .. } | Op::Finish { .. } | Op::Wake { .. } => Err(ServerError::Replaced),
         _ => Err(missing()),
     }
+}
+
+fn check_room(max_tasks: Option<usize>, live_under_root: usize) -> Result<(), ServerError> {
+    let reached = max_tasks.filter(|limit| live_under_root >= *limit);
+    reached.map_or(Ok(()), |limit| Err(ServerError::Limit { name: "max_tasks", limit }))
 }
 
 /// A thread being changed, and the writes that go with it.
@@ -178,6 +187,8 @@ impl Edit {
             answers: Vec::new(),
             next_run: None,
             answered: false,
+            open_before: Default::default(),
+            irreversible: false,
         };
         if let Some(answer) = new.answer {
             let meant =
@@ -193,6 +204,15 @@ impl Edit {
                 return Err(ServerError::Limit {
                     name: "queued runs on one thread",
                     limit: MAX_QUEUE,
+                });
+            }
+            Strategy::Enqueue
+                if !self.thread.queue.is_empty()
+                    && self.queued_bytes(&new.messages) > MAX_QUEUE_BYTES =>
+            {
+                return Err(ServerError::Limit {
+                    name: "bytes queued on one thread",
+                    limit: MAX_QUEUE_BYTES,
                 });
             }
             Strategy::Reject | Strategy::Enqueue => {}
@@ -225,9 +245,15 @@ impl Edit {
         Ok(())
     }
 
+    fn queued_bytes(&self, more: &[Message]) -> usize {
+        let inputs = self.thread.queue.iter().map(|(_, input)| &**input).chain([more]);
+        inputs.map(|input| serde_json::to_vec(input).map_or(0, |json| json.len())).sum()
+    }
+
     /// Makes the run current and stores its input, so that nothing later can lose it.
     fn give_turn(&mut self, mut run: Run, input: impl IntoIterator<Item = Message>) {
         let start = self.position();
+        run.open_before = self.thread.open_calls.clone();
         self.append(input);
         run.messages = Some(start..self.position());
         if run.answers.is_empty() {
@@ -271,6 +297,7 @@ impl Edit {
 
     fn save(&mut self, step: Step) {
         let progressed = !step.messages.is_empty() || !step.state.is_empty();
+        let irreversible = !step.state.is_empty() || step.standby == Some(true);
         let (usage, first) = (Usage::of(&step.messages), self.change.messages.len());
         self.append(step.messages);
         self.thread.has_state |= !step.state.is_empty();
@@ -283,6 +310,7 @@ impl Edit {
         run.reply = reply.map(|at| self.change.first_message + first + at).or(run.reply);
         run.messages = run.messages.take().map(|messages| messages.start..end);
         run.usage += usage;
+        run.irreversible |= irreversible;
         run.activity = step.activity.or(run.activity.take());
         run.updated_at = self.now;
         if progressed {
@@ -375,10 +403,13 @@ impl Edit {
     }
 
     fn roll_back_current(&mut self) {
+        if self.thread.current.as_ref().is_some_and(|run| run.irreversible) {
+            return self.end_current(Status::Cancelled, |_| {});
+        }
         let Some(run) = self.thread.current.take() else { return };
         if let Some(messages) = &run.messages {
             (self.change.truncate, self.change.first_message) = (true, messages.start);
-            self.thread.open_calls = Default::default();
+            self.thread.open_calls = run.open_before.clone();
         }
         self.thread.claim = None;
         self.delete(run);

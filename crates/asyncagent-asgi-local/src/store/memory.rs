@@ -98,7 +98,7 @@ impl Data {
             thread: before.clone(),
             run: op.wants_run().and_then(|run_id| entry?.run(run_id)),
             live_under_root: op
-                .wants_root()
+                .wants_root(before.as_deref())
                 .and_then(|root| self.live_under_root.get(root))
                 .map_or(0, |n| *n),
         };
@@ -296,11 +296,11 @@ impl Store for MemoryStore {
     async fn settle_webhook(
         &self,
         id: &str,
-        retry_at: Option<Timestamp>,
+        retry_at: Option<(Timestamp, u32)>,
     ) -> Result<(), StoreError> {
         let mut data = self.data.write();
-        if let Some((delivery, due)) = data.unschedule(id).zip(retry_at) {
-            data.schedule(delivery, due);
+        if let Some((delivery, (due, attempts))) = data.unschedule(id).zip(retry_at) {
+            data.schedule(Delivery { attempts, ..delivery }, due);
         }
         Ok(())
     }

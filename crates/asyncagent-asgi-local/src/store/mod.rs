@@ -98,9 +98,12 @@ pub trait Store: Send + Sync + 'static {
         limit: usize,
     ) -> Result<(Vec<Delivery>, Option<Timestamp>), StoreError>;
 
-    /// Makes a webhook due at another time or, with `None`, forgets it.
-    async fn settle_webhook(&self, id: &str, retry_at: Option<Timestamp>)
-    -> Result<(), StoreError>;
+    /// Makes a webhook due at another time, with this count of attempts, or, with `None`, forgets it.
+    async fn settle_webhook(
+        &self,
+        id: &str,
+        retry_at: Option<(Timestamp, u32)>,
+    ) -> Result<(), StoreError>;
 
     /// How often to look for abandoned work. `None` if no other process can use the store.
     fn sweep_interval(&self) -> Option<Duration> {

@@ -107,13 +107,15 @@ impl Op {
     }
 
     /// The root whose live tasks the store must count for [`Facts::live_under_root`].
-    pub fn wants_root(&self) -> Option<&str> {
-        match self {
-            Self::CreateRun { run, .. } if run.max_tasks.is_some() => {
-                run.new_thread.as_ref()?.get(Lineage::ROOT)?.as_str()
+    pub fn wants_root<'a>(&'a self, thread: Option<&'a Thread>) -> Option<&'a str> {
+        let Self::CreateRun { run, .. } = self else { return None };
+        let metadata = match thread {
+            Some(thread) => {
+                thread.max_tasks.filter(|_| !thread.is_live()).map(|_| &*thread.metadata)
             }
-            _ => None,
-        }
+            None => run.max_tasks.and(run.new_thread.as_ref()),
+        };
+        metadata?.get(Lineage::ROOT)?.as_str()
     }
 }
 

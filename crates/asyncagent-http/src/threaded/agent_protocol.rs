@@ -54,7 +54,6 @@ impl Dialect for AgentProtocol {
         http: &Transport,
         thread: &ThreadId,
         run: &NewRun<'_>,
-        _resend: bool,
     ) -> Result<Request, ClientError> {
         let request = run.request;
         let mut body = json!({"thread_id": thread, "agent_id": request.graph_id, "metadata": {KEY: request.key}});

@@ -85,12 +85,11 @@ impl Dialect for Langgraph {
         http: &Transport,
         thread: &ThreadId,
         run: &NewRun<'_>,
-        resend: bool,
     ) -> Result<Request, ClientError> {
         let mut body = run_body(run.request, run.resume.as_ref());
         body["metadata"] = json!({KEY: run.request.key});
         body["config"] = json!({"metadata": body["metadata"]});
-        if resend {
+        if run.repeatable {
             body["multitask_strategy"] = "reject".into();
         }
         Ok(http.post(&["threads", thread.as_str(), "runs"])?.json(&body))

@@ -22,6 +22,7 @@ use asyncagent_core::{
     Client, ClientError, JsonMap, Launch, Message, Observation, RunId, RunRequest, Status, TaskRef,
     ThreadId, UpdateStrategy, Uuid, async_trait, check_each,
 };
+use futures::{FutureExt, StreamExt, future::ready, stream::BoxStream};
 pub use langgraph::{Langgraph, run_body};
 use run::WireRun;
 use serde_json::{Value, json};
@@ -40,13 +41,12 @@ const BATCH_FROM: usize = 5;
 /// The routes and shapes in which the dialects differ.
 #[async_trait]
 pub trait Dialect: Send + Sync + 'static {
-    /// The request that creates a run. `resend` says that an earlier one may still arrive.
+    /// The request that creates a run.
     async fn create(
         &self,
         http: &Transport,
         thread: &ThreadId,
         run: &NewRun<'_>,
-        resend: bool,
     ) -> Result<Request, ClientError>;
     fn get(&self, http: &Transport, task: &TaskRef) -> Result<Request, ClientError>;
     fn list(&self, http: &Transport, thread: &ThreadId) -> Result<Request, ClientError>;
@@ -84,6 +84,8 @@ pub trait Dialect: Send + Sync + 'static {
 pub struct NewRun<'a> {
     pub request: &'a RunRequest,
     pub resume: Option<Value>,
+    /// Whether it may be sent again. A try that lands late must then not interrupt anything.
+    pub repeatable: bool,
 }
 
 pub struct Threaded<D> {
@@ -158,6 +160,13 @@ impl<D: Dialect> Threaded<D> {
         self.with_key(thread, &runs, &key.to_string()).await
     }
 
+    async fn keeps_ids_and_lists_runs(&self) -> Result<bool, ClientError> {
+        // Always the same one, so that a server holds at most one such thread.
+        let probe = ThreadId::from(Uuid::new_v5(&Uuid::NAMESPACE_URL, b"asyncagent:probe"));
+        Ok(self.create_thread(&probe, &JsonMap::new()).await? == probe
+            && self.runs(&probe).await?.is_some())
+    }
+
     /// Creates exactly one run, or says that the outcome is unknown.
     async fn create_run(&self, thread: &ThreadId, run: NewRun<'_>) -> Result<RunId, ClientError> {
         let (doubt, blind) = (AtomicBool::new(false), AtomicBool::new(false));
@@ -172,7 +181,7 @@ impl<D: Dialect> Threaded<D> {
             if resend && let Some(found) = look().await? {
                 return Ok(found);
             }
-            let request = self.dialect.create(&self.http, thread, &run, resend).await?;
+            let request = self.dialect.create(&self.http, thread, &run).await?;
             let made = self.http.once(&request).await.and_then(|reply| {
                 wire::id(&reply, &["run_id", "id"])
                     .map(RunId::from)
@@ -273,7 +282,13 @@ impl<D: Dialect> Threaded<D> {
         }
         let (earlier, later) =
             runs.split_at(runs.iter().position(|other| other.id == run.id).unwrap_or(runs.len()));
-        self.dialect.outcome(&self.http, task, &run, earlier, &mut seen).await?;
+        match self.dialect.outcome(&self.http, task, &run, earlier, &mut seen).await {
+            // Asking again wouldn't help, and the run has ended all the same.
+            Err(error @ ClientError::BadReply(_)) => {
+                seen.error = Some(format!("Its output can't be read: {error}"))
+            }
+            other => other?,
+        }
         let mut later = later.iter().skip(1);
         if let Some(next) = later.find(|other| other.key.is_none() || other.key != run.key) {
             (seen.next_run, seen.answered) = (Some(next.id.clone()), next.is_answer());
@@ -364,8 +379,12 @@ fn mark(mut request: RunRequest) -> RunRequest {
 impl<D: Dialect> Client for Threaded<D> {
     async fn start(&self, launch: Launch) -> Result<TaskRef, ClientError> {
         let thread = self.create_thread(&launch.thread_id, &launch.metadata).await?;
-        let run_id =
-            self.create_run(&thread, NewRun { request: &mark(launch.run), resume: None }).await?;
+        let run_id = self
+            .create_run(
+                &thread,
+                NewRun { request: &mark(launch.run), resume: None, repeatable: true },
+            )
+            .await?;
         Ok(TaskRef::new(thread, run_id))
     }
 
@@ -395,7 +414,14 @@ impl<D: Dialect> Client for Threaded<D> {
         }
         let mut request = mark(request);
         request.messages.splice(..0, self.lost_input(&task.thread_id, &runs).await?);
-        self.create_run(&task.thread_id, NewRun { request: &request, resume: None }).await
+        let repeatable = runs.iter().any(|run| run.key.is_some());
+        match self
+            .create_run(&task.thread_id, NewRun { request: &request, resume: None, repeatable })
+            .await
+        {
+            Err(ClientError::Http { status: 409, .. }) => Err(ClientError::StillRunning),
+            made => made,
+        }
     }
 
     async fn cancel(&self, task: &TaskRef) -> Result<(), ClientError> {
@@ -409,7 +435,8 @@ impl<D: Dialect> Client for Threaded<D> {
         request: RunRequest,
     ) -> Result<RunId, ClientError> {
         let resume = Some(self.dialect.resume(&self.http, &task.thread_id, answer).await?);
-        self.create_run(&task.thread_id, NewRun { request: &request, resume }).await
+        self.create_run(&task.thread_id, NewRun { request: &request, resume, repeatable: true })
+            .await
     }
 
     async fn find(&self, thread_id: &ThreadId, key: Uuid) -> Result<Option<RunId>, ClientError> {
@@ -437,30 +464,24 @@ impl<D: Dialect> Client for Threaded<D> {
         .await
     }
 
-    async fn check_many(&self, tasks: &[TaskRef]) -> Vec<Result<Observation, ClientError>> {
-        let busy = match self.busy(tasks).await {
-            Ok(busy) => busy,
-            Err(error) => return vec![Err(error); tasks.len()],
+    fn check_batch<'a>(
+        &'a self,
+        tasks: &'a [TaskRef],
+    ) -> BoxStream<'a, (usize, Result<Observation, ClientError>)> {
+        let answer = move |busy: Result<HashSet<ThreadId>, ClientError>| {
+            // A thread that is asked about twice has a follow-up, and is busy with only one of them.
+            let mut once = HashSet::new();
+            let twice: HashSet<_> =
+                tasks.iter().map(|task| &task.thread_id).filter(|id| !once.insert(*id)).collect();
+            let checks = tasks.iter().map(|task| match &busy {
+                Ok(busy) if !busy.contains(&task.thread_id) || twice.contains(&task.thread_id) => {
+                    self.observe(task).boxed()
+                }
+                Ok(_) => ready(Ok(Observation::new(Status::Running))).boxed(),
+                Err(error) => ready(Err(error.clone())).boxed(),
+            });
+            check_each(checks.collect())
         };
-        // A thread that is asked about twice has a follow-up, and is busy with only one of them.
-        let mut once = HashSet::new();
-        let twice: HashSet<_> =
-            tasks.iter().map(|task| &task.thread_id).filter(|id| !once.insert(*id)).collect();
-        let check = async |task: &TaskRef| match busy.contains(&task.thread_id)
-            && !twice.contains(&task.thread_id)
-        {
-            true => Ok(Observation::new(Status::Running)),
-            false => self.observe(task).await,
-        };
-        check_each(tasks.iter().map(|task| check(task)).collect()).await
-    }
-}
-
-impl<D: Dialect> Threaded<D> {
-    async fn keeps_ids_and_lists_runs(&self) -> Result<bool, ClientError> {
-        // Always the same one, so that a server holds at most one such thread.
-        let probe = ThreadId::from(Uuid::new_v5(&Uuid::NAMESPACE_URL, b"asyncagent:probe"));
-        Ok(self.create_thread(&probe, &JsonMap::new()).await? == probe
-            && self.runs(&probe).await?.is_some())
+        self.busy(tasks).map(answer).flatten_stream().boxed()
     }
 }

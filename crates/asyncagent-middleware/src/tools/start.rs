@@ -47,6 +47,12 @@ impl Launches {
         outcome
     }
 
+    /// Whether this process sent the launch, and can't tell that it failed. It may yet land.
+    fn was_sent(&self, key: Uuid) -> bool {
+        let outcome = self.0.lock().get(&key).and_then(|outcome| outcome.peek().cloned());
+        matches!(outcome, Some(Err(ClientError::OutcomeUnknown { .. })))
+    }
+
     /// The task that an earlier try of this launch made, or `None` if it certainly made none.
     async fn find(&self, subagent: &Subagent, key: Uuid) -> Result<Option<TaskRef>, ClientError> {
         let under_way = self.0.lock().get(&key).cloned();
@@ -131,6 +137,7 @@ pub async fn settle(turn: &Turn<'_>, args: &Args<'_>, key: Uuid) -> Option<TaskR
         return None;
     }
     let task = match turn.shared.launches.find(subagent, key).await {
+        Ok(None) if turn.shared.launches.was_sent(key) => Err(thread_for(key)),
         Ok(task) => Ok(task?),
         Err(ClientError::OutcomeUnknown { thread_id, .. }) => Err(thread_id?),
         Err(_) => return None,

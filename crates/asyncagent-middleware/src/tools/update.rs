@@ -90,5 +90,14 @@ fn unknown(error: &ClientError) -> ClientError {
 pub async fn settle(turn: &Turn<'_>, args: &Args<'_>, key: Uuid) -> Option<TaskRecord> {
     let record = named_task(turn, args).ok().filter(|record| record.run(key).is_none())?;
     let task = turn.track(&record);
-    task.landed(key).await.ok()?.then(|| task.snapshot().record)
+    match task.landed(key).await {
+        Ok(true) => {}
+        // It isn't looked for again, so the watcher has to find it, or send it.
+        Err(error) if error.is_transient() => {
+            let request = task.request(key, vec![Message::human(args.text(&["message"]).ok()?)]);
+            task.hold(&request, Some(unknown(&error)));
+        }
+        _ => return None,
+    }
+    Some(task.snapshot().record)
 }

@@ -3,12 +3,15 @@
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use asyncagent_core::{
-    ClientError, Observation, RunId, RunRecord, Status, TaskRecord, TaskRef, Timestamp, Uuid, clock,
+    ClientError, Location, Observation, RunId, RunRecord, Status, TaskRecord, TaskRef, Timestamp,
+    Uuid, clock,
 };
 
 /// One look at one run, as planned before the request is sent.
 pub struct Probe {
     pub task: TaskRef,
+    /// Whether it needs a check of its own. A batch may take a busy thread for this run at work.
+    pub exact: bool,
     key: Uuid,
     order: u64,
     /// Whether a later run had been sent by then.
@@ -149,6 +152,7 @@ impl Knowledge {
             let task = snapshot.record.reference(run.run_id.as_ref()?);
             Some(Probe {
                 task,
+                exact: also == Some(run.key) || !run.status.is_working(),
                 key: run.key,
                 order: self.planned,
                 followed: Some(place) != last_sent,
@@ -165,12 +169,11 @@ impl Knowledge {
         }
         let seen = match answer {
             Ok(seen) => seen,
-            Err(error @ ClientError::NotFound(_)) => {
+            Err(error @ ClientError::NotFound(_)) if self.is_surely_lost() => {
                 Observation::failure(format!("The task is lost: {error}."))
             }
             Err(error) => {
-                let since = self.snapshot.stale.take().map_or_else(clock::now, |(since, _)| since);
-                self.snapshot.stale = Some((since, error.to_string().into()));
+                self.go_stale(&error);
                 self.failed = self.failed.max(probe.order);
                 return false;
             }
@@ -186,6 +189,17 @@ impl Knowledge {
             self.set(probe.key, seen);
         }
         adopted
+    }
+
+    /// A proxy also says "not found" while its server is being replaced.
+    fn is_surely_lost(&self) -> bool {
+        !matches!(self.record().location, Location::Remote { .. })
+            || self.snapshot.stale_for() > Duration::from_secs(20)
+    }
+
+    pub fn go_stale(&mut self, why: &ClientError) {
+        let since = self.snapshot.stale.take().map_or_else(clock::now, |(since, _)| since);
+        self.snapshot.stale = Some((since, why.to_string().into()));
     }
 
     /// Follows a run that somebody else started on the task, such as a person's answer.

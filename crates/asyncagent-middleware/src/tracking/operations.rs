@@ -69,11 +69,6 @@ impl Task {
         looking(LOOK_LIMIT, self.link.client.find(&thread_id, key)).await
     }
 
-    /// Whether the server has a run for this key.
-    pub async fn was_sent(&self, key: Uuid) -> Result<bool, ClientError> {
-        Ok(self.find(key).await?.is_some())
-    }
-
     /// Whether an earlier try of this follow-up was taken. If so, it is in the record afterwards.
     pub async fn landed(self: &Arc<Self>, key: Uuid) -> Result<bool, ClientError> {
         let _changing = self.changing.lock().await;
@@ -191,8 +186,7 @@ impl Task {
                 .is_some_and(|seen| seen.status == Status::Cancelled && seen.question.is_none());
             knowledge.edit(before_key, |run| run.superseded |= replaced && sent.is_ok());
         });
-        self.watch();
-        sent.map(drop)
+        sent.map(|_| self.watch())
     }
 
     /// Passes on a person's answer to the open question.
@@ -205,6 +199,7 @@ impl Task {
         detached(async move {
             let _changing = task.changing.lock().await;
             let (asker_key, asker) = task.last_sent()?;
+            task.watch();
             task.follow(
                 request.key,
                 Status::Running,
@@ -314,8 +309,14 @@ impl Task {
             let task = self.clone();
             tokio::spawn(async move {
                 let Ok(_changing) = task.changing.try_lock() else { return };
-                if let Err(error) = Box::pin(task.do_chores()).await {
-                    tracing::debug!(task_id = %task.id, %error, "will try again");
+                let done = Box::pin(task.do_chores()).await;
+                // With no run to check, nothing else says whether the server can be reached.
+                if task.find_run(|run| run.run_id.is_some() && !run.status.is_terminal()).is_none()
+                {
+                    task.learn(|knowledge| match &done {
+                        Ok(()) => knowledge.snapshot.stale = None,
+                        Err(error) => knowledge.go_stale(error),
+                    });
                 }
             });
         }

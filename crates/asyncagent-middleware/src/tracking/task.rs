@@ -4,12 +4,15 @@ use std::{
     time::Duration,
 };
 
-use asyncagent_core::{AsyncSubAgent, ClientError, TaskId, TaskRecord, Uuid};
-use futures::future::join_all;
+use asyncagent_core::{AsyncSubAgent, ClientError, TaskId, TaskRecord, Uuid, check_each};
+use futures::{FutureExt, StreamExt, future::join_all, stream};
 use parking_lot::Mutex;
-use tokio::{sync::Notify, time::Instant};
+use tokio::{
+    sync::Notify,
+    time::{Instant, timeout_at},
+};
 
-use super::{Snapshot, deployment::Link, knowledge::Knowledge, looking};
+use super::{Snapshot, deployment::Link, knowledge::Knowledge};
 
 /// One tracked task.
 pub struct Task {
@@ -168,20 +171,36 @@ async fn refresh_on_one_server(mut tasks: Vec<&Arc<Task>>, also: Option<Uuid>, l
         if probes.is_empty() {
             return;
         }
-        let runs: Vec<_> = probes.iter().map(|(_, probe)| probe.task.clone()).collect();
-        let limit = deadline.saturating_duration_since(Instant::now());
-        let ask = async {
-            Ok(match (&runs[..], also) {
-                ([run], Some(_)) => vec![link.client.check(run).await],
-                _ => link.client.check_many(&runs).await,
-            })
+        let (exact, rough): (Vec<_>, Vec<_>) = probes.iter().partition(|(_, probe)| probe.exact);
+        let [exact_runs, rough_runs] = [&exact, &rough]
+            .map(|probes| probes.iter().map(|(_, probe)| probe.task.clone()).collect::<Vec<_>>());
+        let mut unanswered: Vec<_> = exact.iter().chain(&rough).map(|probe| Some(*probe)).collect();
+        let one_by_one = match &exact_runs[..] {
+            [] => stream::empty().boxed(),
+            [run] => link.client.check(run).map(|answer| (0, answer)).into_stream().boxed(),
+            runs => check_each(runs.iter().map(|run| link.client.check(run)).collect()),
         };
-        let answers = looking(limit, ask).await;
-        let answers = answers.unwrap_or_else(|error: ClientError| vec![Err(error); runs.len()]);
-        for ((task, probe), answer) in probes.into_iter().zip(answers) {
-            if task.learn(|knowledge| knowledge.observe(&probe, answer)) {
+        let together = if rough.is_empty() {
+            stream::empty().boxed()
+        } else {
+            link.client.check_batch(&rough_runs)
+        };
+        let mut answers = stream::select(
+            one_by_one,
+            together.map(|(place, answer)| (exact_runs.len() + place, answer)),
+        );
+
+        // Each answer counts as it comes, so that a slow one costs only itself.
+        while let Ok(Some((place, answer))) = timeout_at(deadline, answers.next()).await {
+            if let Some((task, probe)) = unanswered.get_mut(place).and_then(Option::take)
+                && task.learn(|knowledge| knowledge.observe(probe, answer))
+            {
                 tasks.push(task);
             }
+        }
+        for (task, probe) in unanswered.into_iter().flatten() {
+            let late = ClientError::Unreachable(format!("no answer in {limit:?}"));
+            task.learn(|knowledge| knowledge.observe(probe, Err(late)));
         }
     }
 }

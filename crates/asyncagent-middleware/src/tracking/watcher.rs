@@ -11,7 +11,7 @@ use super::{LOOK_LIMIT, Task, deployment::Link, looking, task::look};
 const FIRST_POLL: Duration = Duration::from_millis(100);
 const SLOWEST_POLL: Duration = Duration::from_secs(2);
 /// A background look may take longer than a tool's.
-const BATCH_LIMIT: Duration = Duration::from_secs(60);
+const BATCH_LIMIT: Duration = Duration::from_secs(20);
 /// A task that no conversation has asked about for this long is dropped until one does.
 const UNUSED_LIMIT: Duration = Duration::from_secs(3600);
 const SWEEP: Duration = Duration::from_secs(60);

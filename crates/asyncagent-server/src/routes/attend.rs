@@ -48,7 +48,10 @@ impl Drop for Attendance {
         let (server, run, cancel, temporary) = (server.clone(), run.clone(), *cancel, *temporary);
         let Ok(runtime) = tokio::runtime::Handle::try_current() else { return };
         runtime.spawn(async move {
-            let working = server.run(&run.thread_id, &run.id).await?.status.is_working();
+            let (thread, now) = server.thread_and_run(&run.thread_id, &run.id).await?;
+            // A supervisor's thread is kept for the outcomes of its tasks.
+            let (working, temporary) =
+                (now.status.is_working(), temporary && !thread.standby && thread.run_count == 1);
             match (working, cancel, temporary) {
                 (true, true, false) => server.cancel_run(&run.thread_id, &run.id).await,
                 (true, true, true) | (false, _, true) => server.delete_thread(&run.thread_id).await,

@@ -213,7 +213,7 @@ impl Store for SqliteStore {
     async fn settle_webhook(
         &self,
         id: &str,
-        retry_at: Option<Timestamp>,
+        retry_at: Option<(Timestamp, u32)>,
     ) -> Result<(), StoreError> {
         let id = id.to_owned();
         self.write(move |db| write::settle_webhook(db, &id, retry_at)).await

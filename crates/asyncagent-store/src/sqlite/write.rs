@@ -71,20 +71,20 @@ pub fn commit(
 }
 
 fn load(db: &Connection, id: &ThreadId, op: &Op) -> Result<(Option<i64>, Facts)> {
+    let (n, thread) = rows::thread(db, id)?.unzip();
     let mut facts = Facts::default();
-    let Some((n, thread)) = rows::thread(db, id)? else {
-        if let Some(root) = op.wants_root() {
-            let mut count =
-                db.prepare_cached("SELECT count(*) FROM threads WHERE live_root = ?")?;
-            facts.live_under_root = count.query_row([root], |row| row.get(0))?;
-        }
-        return Ok((None, facts));
-    };
-    if let Some(run_id) = op.wants_run().filter(|run_id| thread.run(run_id).is_none()) {
+    if let Some(root) = op.wants_root(thread.as_deref()) {
+        let mut count = db.prepare_cached("SELECT count(*) FROM threads WHERE live_root = ?")?;
+        facts.live_under_root = count.query_row([root], |row| row.get(0))?;
+    }
+    if let Some(run_id) = op
+        .wants_run()
+        .filter(|run_id| thread.as_ref().is_some_and(|thread| thread.run(run_id).is_none()))
+    {
         facts.run = rows::run(db, Some(id), run_id)?;
     }
-    facts.thread = Some(thread);
-    Ok((Some(n), facts))
+    facts.thread = thread;
+    Ok((n, facts))
 }
 
 fn save_thread(
@@ -194,11 +194,13 @@ pub fn take_webhooks(
     Ok((taken, next_due()?))
 }
 
-pub fn settle_webhook(db: &Connection, id: &str, retry_at: Option<Timestamp>) -> Result<()> {
+pub fn settle_webhook(db: &Connection, id: &str, retry_at: Option<(Timestamp, u32)>) -> Result<()> {
     match retry_at {
-        Some(due) => {
-            execute(db, "UPDATE webhooks SET due = ? WHERE id = ?", params![nanoseconds(due), id])
-        }
+        Some((due, attempts)) => execute(
+            db,
+            "UPDATE webhooks SET due = ?, attempts = ? WHERE id = ?",
+            params![nanoseconds(due), attempts, id],
+        ),
         None => execute(db, "DELETE FROM webhooks WHERE id = ?", [id]),
     }
     .map(drop)

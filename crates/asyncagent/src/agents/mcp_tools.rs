@@ -60,8 +60,8 @@ impl McpServer {
                     config.mistake(&[table, &[key]].concat(), format!("`{key}`: {problem}"))
                 };
                 let url = parse_http_url(url).map_err(|problem| mistake("url", problem))?;
-                let headers =
-                    server.headers.parse().map_err(|problem| mistake("headers", problem))?;
+                let headers = asyncagent_http::header_map(&server.headers)
+                    .map_err(|problem| mistake("headers", problem))?;
                 let headers =
                     headers.iter().map(|(name, value)| (name.clone(), value.clone())).collect();
                 Address::Http(Box::new(

@@ -8,6 +8,7 @@ use std::{process::ExitCode, time::Duration};
 use anyhow::{Context, Result, bail};
 use asyncagent_core::{
     ClientError, Launch, Message, Observation, RunRequest, Status, UpdateStrategy, check_each,
+    in_order,
 };
 use output::{Output, Row};
 use remote::Remote;
@@ -184,7 +185,7 @@ async fn act(remote: &Remote, output: &Output, action: Action) -> Result<u8> {
             output.table(&rows);
         }
         Action::Wait { ids, any, timeout } => {
-            let rows = check_each(ids.iter().map(|id| remote.row(id)).collect()).await;
+            let rows = in_order(check_each(ids.iter().map(|id| remote.row(id)).collect())).await;
             let mut rows = rows.into_iter().collect::<Result<Vec<_>>>()?;
             wait(remote, output, &mut rows, any, timeout).await?;
             output.details(&rows);

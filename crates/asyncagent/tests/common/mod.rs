@@ -7,6 +7,7 @@ use tokio::{
     io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
     process::{Child, Command},
 };
+use wiremock::{Mock, MockServer, Request, ResponseTemplate, matchers::path};
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_asyncagent");
 
@@ -15,6 +16,7 @@ pub struct Project(tempfile::TempDir);
 
 pub struct Finished {
     pub ok: bool,
+    pub code: Option<i32>,
     pub out: String,
     pub err: String,
 }
@@ -68,7 +70,7 @@ pub async fn finish(command: &mut Command, input: &str) -> Finished {
     let _ = child.stdin.take().unwrap().write_all(input.as_bytes()).await;
     let output = child.wait_with_output().await.unwrap();
     let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-    Finished { ok: output.status.success(), out, err }
+    Finished { ok: output.status.success(), code: output.status.code(), out, err }
 }
 
 pub struct Served {
@@ -157,4 +159,32 @@ pub async fn eventually<T>(mut look: impl AsyncFnMut() -> Option<T>) -> T {
 #[track_caller]
 pub fn assert_says(said: &str, words: &str) {
     assert!(said.contains(words), "{words:?} is not in: {said}");
+}
+
+/// `call TOOL ARGUMENTS` makes that call. Anything else is repeated.
+fn parrot(request: &Request) -> ResponseTemplate {
+    let body: Value = request.body_json().unwrap();
+    let last = body["messages"].as_array().unwrap().last().unwrap()["content"].as_str().unwrap();
+    let delta = match last.strip_prefix("call ").and_then(|call| call.split_once(' ')) {
+        Some((name, arguments)) => {
+            json!({"tool_calls": [{"index": 0, "id": "call_0", "function": {"name": name, "arguments": arguments}}]})
+        }
+        None => json!({"content": format!("heard: {}", last.replace('\n', ""))}),
+    };
+    let events = [
+        json!({"choices": [{"delta": delta}]}),
+        json!({"choices": [{"delta": {}, "finish_reason": "stop"}]}),
+    ];
+    ResponseTemplate::new(200).set_body_raw(
+        format!("data: {}\n\ndata: {}\n\ndata: [DONE]\n\n", events[0], events[1]),
+        "text/event-stream",
+    )
+}
+
+/// A stand-in for a Chat Completions server, and the lines that give it to an agent.
+pub async fn parrot_model() -> (MockServer, String) {
+    let model = MockServer::start().await;
+    Mock::given(path("/v1/chat/completions")).respond_with(parrot).mount(&model).await;
+    let lines = format!("model = 'openai:m'\nbase_url = '{}/v1'", model.uri());
+    (model, lines)
 }

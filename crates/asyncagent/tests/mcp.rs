@@ -1,0 +1,98 @@
+//! Both sides of MCP, against the official SDK and a real server, which `cargo xtask test` installs.
+#![cfg(unix)]
+
+mod common;
+
+use std::env;
+
+use common::*;
+use serde_json::json;
+use tokio::io::{AsyncBufReadExt, BufReader};
+
+fn from_root(path: &str) -> String {
+    format!("{}/../../{path}", env!("CARGO_MANIFEST_DIR"))
+}
+
+#[tokio::test]
+#[ignore = "needs the real SDKs: cargo xtask test"]
+async fn the_official_client_uses_the_tools_across_restarts() {
+    const ECHO: &str = "[agents.echo]\necho = { delay = '1s' }\n";
+    let elsewhere = Project::new(ECHO);
+    let served = elsewhere.serve().await;
+    let project = Project::new(format!(
+        "{ECHO}[agents.gated]\ncommand = ['sh', '-c', 'read name; until [ -e \"$name\" ]; do sleep 0.05; done; echo $name']
+         [subagents]
+         echo = {{ description = 'd', graph_id = 'echo' }}
+         gated = {{ description = 'd', graph_id = 'gated' }}
+         forked = {{ description = 'd', graph_id = 'echo', mode = 'fork' }}
+         remote = {{ description = 'd', graph_id = 'echo', url = '{}' }}",
+        served.api.url
+    ));
+    let python = env::var("INTEROP_PYTHON").unwrap();
+    let host =
+        finish(&mut project.program(&python, &[&from_root("interop/mcp_host.py"), BINARY]), "")
+            .await;
+    assert_eq!(host.out, "ok\n", "{}", host.err);
+    assert_says(&host.err, "`forked` is left out: mode `fork`");
+}
+
+/// The shipped example, with the stand-in model and the installed copy of its server.
+async fn editor_example() -> (String, wiremock::MockServer) {
+    let (model, model_lines) = parrot_model().await;
+    let example = std::fs::read_to_string(from_root("examples/editor.toml")).unwrap();
+    let installed =
+        format!("'{}/node_modules/.bin/mcp-server-filesystem'", env::var("INTEROP_NODE").unwrap());
+    let fetched = r#""npx", "--yes", "@modelcontextprotocol/server-filesystem@2026.8.31""#;
+    (example.replace(r#"model = "openai:gpt-5""#, &model_lines).replace(fetched, &installed), model)
+}
+
+#[tokio::test]
+#[ignore = "needs a real MCP server: cargo xtask test"]
+async fn the_example_edits_a_file_only_once_a_person_allows_it() {
+    let (config, _model) = editor_example().await;
+    let project = Project::new(&config);
+    let launch = |call: &str, args| {
+        format!("call start_async_task {}\n", json!({"description": format!("call {call} {args}")}))
+    };
+    let write =
+        launch("write_file", json!({"path": project.path("note.txt"), "content": "WRITTEN"}));
+
+    let refused = project.run(&["chat"], &format!("{write}/answer no\n")).await;
+    assert_says(&refused.out, "Allow `write_file`");
+    assert!(!project.path("note.txt").exists());
+    assert!(project.run(&["chat"], &format!("{write}/answer yes\n")).await.ok);
+    let read = project
+        .run(&["chat"], &launch("read_text_file", json!({"path": project.path("note.txt")})))
+        .await;
+    assert_says(&read.out, "<result>heard: WRITTEN</result>");
+
+    let misspelt =
+        Project::new(config.replace("\"write_file\"", "\"write\"")).run(&["chat"], "").await;
+    assert_says(&misspelt.err, "has a tool `write`");
+}
+
+#[tokio::test]
+#[ignore = "needs a real MCP server: cargo xtask test"]
+async fn a_server_over_http_gets_its_headers() {
+    let (scratch, python) = (Project::empty(), env::var("INTEROP_PYTHON").unwrap());
+    let mut server =
+        scratch.program(&python, &[&from_root("interop/mcp_http_server.py")]).spawn().unwrap();
+    let port =
+        BufReader::new(server.stdout.take().unwrap()).lines().next_line().await.unwrap().unwrap();
+    let (_model, model_lines) = parrot_model().await;
+    let project = Project::new(format!(
+        "[agents.supervisor]\n{model_lines}\nmcp.web = {{ url = 'http://127.0.0.1:{port}/mcp', headers = {{ x-token = '${{TOKEN}}' }} }}"
+    ));
+    let chat = finish(project.command(&["chat"]).env("TOKEN", "T1"), "call whoami {}\n").await;
+    assert!(chat.out.contains("heard: token T1"), "{}{}", chat.out, chat.err);
+}
+
+#[tokio::test]
+async fn a_server_that_fails_to_start_is_named_with_its_last_words() {
+    let project = Project::new(
+        "[agents.supervisor]\nmodel = 'ollama:m'\nmcp.bad.command = ['sh', '-c', 'echo no licence >&2']",
+    );
+    let chat = project.run(&["chat"], "").await;
+    assert_says(&chat.err, "asyncagent.toml:3: the MCP server `bad`");
+    assert_says(&chat.err, "no licence");
+}

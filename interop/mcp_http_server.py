@@ -1,0 +1,20 @@
+"""An MCP server over HTTP on loopback, on the official Python SDK. It prints its port."""
+
+import socket
+
+import uvicorn
+from mcp.server import MCPServer
+from mcp.server.mcpserver import Context
+
+server = MCPServer("test")
+
+
+@server.tool()
+def whoami(ctx: Context) -> str:
+    """Gives the token that the request came with."""
+    return f"token {ctx.request_context.request.headers['x-token']}"
+
+
+listener = socket.create_server(("127.0.0.1", 0))
+print(listener.getsockname()[1], flush=True)
+uvicorn.Server(uvicorn.Config(server.streamable_http_app(), log_level="error")).run([listener])
