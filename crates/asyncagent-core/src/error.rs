@@ -39,7 +39,7 @@ pub enum ClientError {
         /// The reason that the body gives.
         message: String,
         /// The body: JSON where it holds JSON, else text.
-        body: Value,
+        body: Box<Value>,
     },
     /// The server couldn't be reached, and nothing was changed.
     #[error("the server can't be reached: {0}")]

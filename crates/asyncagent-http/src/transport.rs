@@ -220,7 +220,7 @@ impl Transport {
         let ambiguous = matches!(status.as_u16(), 502 | 504)
             || (status.as_u16() == 503 && retry_after.is_none());
         Fault {
-            error: ClientError::Http { status: status.as_u16(), message, body },
+            error: ClientError::Http { status: status.as_u16(), message, body: Box::new(body) },
             ambiguous,
             retry_after,
         }

@@ -76,7 +76,11 @@ async fn every_shape_of_error_body_gives_the_status_and_the_reason() {
                 connect(&server.uri(), Protocol::Beamweaver).start(Launch::new(request("x"))).await;
             assert_eq!(
                 error,
-                Err(ClientError::Http { status: 409, message: "why".into(), body: body.clone() })
+                Err(ClientError::Http {
+                    status: 409,
+                    message: "why".into(),
+                    body: body.clone().into()
+                })
             );
         }
     }

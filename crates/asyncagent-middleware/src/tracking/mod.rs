@@ -2,6 +2,7 @@
 //!
 //! All of it is a cache of the saved records and of the servers. Losing it loses nothing.
 
+mod chores;
 mod deployment;
 mod knowledge;
 mod operations;

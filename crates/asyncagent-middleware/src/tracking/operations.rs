@@ -1,21 +1,18 @@
-//! Changes to a task on its server, and what the supervisor does in place of a server that has
-//! no queue or no deadlines.
+//! Changes to a task on its server.
 
 use std::{sync::Arc, time::Duration};
 
 use asyncagent_core::{
-    ClientError, Location, Message, Observation, RunId, RunRecord, RunRequest, Status, TaskRef,
-    Timestamp, UpdateStrategy, Uuid, clock,
+    ClientError, Location, Message, RunId, RunRecord, RunRequest, Status, TaskRef, UpdateStrategy,
+    Uuid, clock,
 };
 use serde_json::Value;
 use tokio::time::{sleep, timeout};
 
-use super::{LOOK_LIMIT, Task, detached, knowledge::Knowledge, looking, sending, task::look};
+use super::{LOOK_LIMIT, Task, detached, looking, sending, task::look};
 
 /// How long a cancel waits to see the task stop.
-const STOP_LIMIT: Duration = Duration::from_secs(5);
-/// How long a launch of unknown outcome may take to show up on its server.
-const ARRIVAL_LIMIT: Duration = Duration::from_secs(60);
+pub(super) const STOP_LIMIT: Duration = Duration::from_secs(5);
 
 /// What became of a follow-up.
 pub enum Sent {
@@ -40,16 +37,16 @@ impl Task {
         request
     }
 
-    async fn refresh(self: &Arc<Self>) {
+    pub(super) async fn refresh(self: &Arc<Self>) {
         look(std::slice::from_ref(self), None, LOOK_LIMIT).await;
     }
 
-    fn find_run(&self, wanted: impl Fn(&RunRecord) -> bool) -> Option<RunRecord> {
+    pub(super) fn find_run(&self, wanted: impl Fn(&RunRecord) -> bool) -> Option<RunRecord> {
         self.peek(|snapshot| snapshot.record.runs().iter().find(|run| wanted(run)).cloned())
     }
 
     /// The last run that the server confirmed.
-    fn last_sent(&self) -> Result<(Uuid, TaskRef), ClientError> {
+    pub(super) fn last_sent(&self) -> Result<(Uuid, TaskRef), ClientError> {
         self.peek(|snapshot| {
             let runs = snapshot.record.runs();
             let sent = runs
@@ -64,7 +61,7 @@ impl Task {
     }
 
     /// The run that the server made for this key, if it made one.
-    async fn find(&self, key: Uuid) -> Result<Option<RunId>, ClientError> {
+    pub(super) async fn find(&self, key: Uuid) -> Result<Option<RunId>, ClientError> {
         let thread_id = self.peek(|snapshot| snapshot.record.thread_id.clone());
         looking(LOOK_LIMIT, self.link.client.find(&thread_id, key)).await
     }
@@ -78,7 +75,7 @@ impl Task {
         self.confirm_if_sent(key).await
     }
 
-    fn confirm(self: &Arc<Self>, key: Uuid, run_id: RunId, status: Status) {
+    pub(super) fn confirm(self: &Arc<Self>, key: Uuid, run_id: RunId, status: Status) {
         self.learn(|knowledge| {
             // It may have been seen already, and taken for somebody else's run.
             let same = |run: &RunRecord| run.key != key && run.run_id.as_ref() == Some(&run_id);
@@ -141,7 +138,7 @@ impl Task {
     }
 
     /// Sends a follow-up. Returns false if it isn't its turn yet.
-    async fn send(self: &Arc<Self>, request: RunRequest) -> Result<bool, ClientError> {
+    pub(super) async fn send(self: &Arc<Self>, request: RunRequest) -> Result<bool, ClientError> {
         let features = self.link.features().await?;
         let key = request.key;
         // The run before may have ended, and its outcome may be unreadable afterwards.
@@ -232,7 +229,7 @@ impl Task {
         looking(STOP_LIMIT + Duration::from_secs(1), stop).await
     }
 
-    async fn stop(self: &Arc<Self>) -> Result<(), ClientError> {
+    pub(super) async fn stop(self: &Arc<Self>) -> Result<(), ClientError> {
         self.confirm_launch().await?;
         // A follow-up of unknown fate may be running, or may have an outcome already.
         while let Some(held) = self.find_run(is_held) {
@@ -272,195 +269,16 @@ impl Task {
             _ => asked.and(Err(ClientError::StillRunning)),
         }
     }
-
-    fn deadline(&self) -> Option<(Uuid, Timestamp, Duration)> {
-        let limit = self.spec.as_ref()?.timeout?;
-        let run = self.find_run(|run| run.run_id.is_some() && run.status.is_working())?;
-        Some((run.key, run.requested_at.checked_add(limit).ok()?, limit))
-    }
-
-    /// Whether the supervisor has something to do for the task, now or later.
-    pub(super) fn has_duties(&self) -> bool {
-        self.has_chores() || self.deadline().is_some()
-    }
-
-    fn has_chores(&self) -> bool {
-        self.find_run(|run| {
-            !run.status.is_terminal() && (run.run_id.is_none() || run.cancel_requested)
-        })
-        .is_some()
-    }
-
-    /// Starts whatever is due, in the background. Returns whether to come back soon.
-    pub(super) fn tend(self: &Arc<Self>) -> bool {
-        let own_deadline = self.deadline().filter(|_| !self.link.keeps_deadlines());
-        let overdue = own_deadline.is_some_and(|(_, at, _)| at <= clock::now());
-        if let Some((key, at, _)) = own_deadline
-            && self.timed.lock().replace(key) != Some(key)
-        {
-            let (link, id) = (Arc::downgrade(&self.link), self.id.clone());
-            tokio::spawn(async move {
-                sleep(clock::until(at) + Duration::from_millis(1)).await;
-                link.upgrade().inspect(|link| link.look_at(id));
-            });
-        }
-        let due = overdue || self.has_chores();
-        if due {
-            let task = self.clone();
-            tokio::spawn(async move {
-                let Ok(_changing) = task.changing.try_lock() else { return };
-                let done = Box::pin(task.do_chores()).await;
-                // With no run to check, nothing else says whether the server can be reached.
-                if task.find_run(|run| run.run_id.is_some() && !run.status.is_terminal()).is_none()
-                {
-                    task.learn(|knowledge| match &done {
-                        Ok(()) => knowledge.snapshot.stale = None,
-                        Err(error) => knowledge.go_stale(error),
-                    });
-                }
-            });
-        }
-        due
-    }
-
-    async fn do_chores(self: &Arc<Self>) -> Result<(), ClientError> {
-        self.confirm_launch().await?;
-        if let Some(doomed) = self.find_run(is_being_cancelled) {
-            // A cancel stops every run, so it isn't repeated once a later update has been sent.
-            let wanted = |run: &RunRecord| {
-                run.number > doomed.number && run.run_id.is_some() && !run.cancel_requested
-            };
-            if self.find_run(wanted).is_none() {
-                return self.stop().await;
-            }
-            self.learn(Knowledge::cancel_unsent);
-        }
-        if let Some((key, _, limit)) = self.deadline().filter(|(_, at, _)| *at <= clock::now())
-            && !self.link.features().await?.deadlines
-        {
-            self.time_out(key, limit).await?;
-        }
-        match self
-            .find_run(is_held)
-            .filter(|held| !held.cancel_requested && Arc::strong_count(&self.pauses) == 1)
-        {
-            Some(held) => self.send_held(held).await,
-            None => Ok(()),
-        }
-    }
-
-    /// Settles a launch whose reply was lost.
-    async fn confirm_launch(self: &Arc<Self>) -> Result<(), ClientError> {
-        let unconfirmed =
-            |run: &RunRecord| run.number == 0 && run.run_id.is_none() && !run.status.is_terminal();
-        let Some(launch) = self.find_run(unconfirmed) else { return Ok(()) };
-        let overdue = clock::between(launch.requested_at, clock::now()) > ARRIVAL_LIMIT;
-        let failure = match self.find(launch.key).await {
-            Ok(Some(run_id)) => return Ok(self.confirm(launch.key, run_id, Status::Running)),
-            Ok(None) if overdue => "The launch never reached the server. Start the task again.",
-            Err(ClientError::Unsupported(_)) => {
-                "It is unknown whether the launch reached the server."
-            }
-            Ok(None) => {
-                return Err(unconfirmed_launch());
-            }
-            Err(error) => return Err(error),
-        };
-        self.learn(|knowledge| knowledge.set(launch.key, Observation::failure(failure)));
-        Ok(())
-    }
-
-    async fn time_out(self: &Arc<Self>, key: Uuid, limit: Duration) -> Result<(), ClientError> {
-        let text = format!("stopped at its timeout of {limit:?}");
-        self.learn(|knowledge| knowledge.overdue = Some((key, text.clone())));
-        let (_, run) = self.last_sent()?;
-        // While the server can't be reached the run isn't stopped, so this is tried again.
-        looking(LOOK_LIMIT, self.link.client.cancel(&run)).await?;
-        let ended = timeout(STOP_LIMIT, async {
-            loop {
-                self.refresh().await;
-                if self.find_run(|run| run.key == key && run.status.is_working()).is_none() {
-                    return;
-                }
-                sleep(Duration::from_millis(200)).await;
-            }
-        });
-        if ended.await.is_err() {
-            let mut seen = Observation::new(Status::Timeout);
-            seen.error = Some(format!(
-                "it passed its timeout of {limit:?}, and its server did not confirm the stop"
-            ));
-            self.learn(|knowledge| knowledge.set(key, seen));
-        }
-        Ok(())
-    }
-
-    /// Whether a follow-up turns out to have been sent.
-    async fn confirm_if_sent(self: &Arc<Self>, key: Uuid) -> Result<bool, ClientError> {
-        if self.knowledge.lock().untried.contains(&key) {
-            return Ok(false);
-        }
-        Ok(self.find(key).await?.map(|run_id| self.confirm(key, run_id, Status::Running)).is_some())
-    }
-
-    async fn send_held(self: &Arc<Self>, held: RunRecord) -> Result<(), ClientError> {
-        let (Some((strategy, text)), key) = (held.unsent, held.key) else { return Ok(()) };
-        let features = self.link.features().await?;
-        let busy = self.find_run(|run| run.run_id.is_some() && run.status.is_working()).is_some();
-        let waits = busy && strategy == UpdateStrategy::Enqueue && !features.queue;
-        let attempt = async {
-            match self.confirm_if_sent(key).await {
-                Ok(true) => return Ok(()),
-                Ok(false) => {}
-                Err(ClientError::Unsupported(_)) if waits => {
-                    // It is only ever sent after the run before it has ended, so seeing that
-                    // run at work is as good as a lookup.
-                    if features.reuses_runs || self.peek(|snapshot| snapshot.stale.is_some()) {
-                        return Ok(());
-                    }
-                }
-                Err(error) => return Err(error),
-            }
-            // A later one was sent only because this one had been cancelled.
-            if self.find_run(|run| run.number > held.number && run.run_id.is_some()).is_some() {
-                self.learn(|knowledge| knowledge.set(key, Observation::new(Status::Cancelled)));
-                return Ok(());
-            }
-            self.knowledge.lock().untried.insert(key);
-            if waits {
-                return Ok(());
-            }
-            let mut request = self.request(key, vec![Message::human(&*text)]);
-            request.strategy = strategy;
-            self.send(request).await.map(drop)
-        };
-        let failure = match attempt.await {
-            Ok(()) => return Ok(()),
-            Err(error @ ClientError::OutcomeUnknown { .. }) => {
-                self.learn(|knowledge| knowledge.untried.remove(&key));
-                return Err(error);
-            }
-            Err(error) if error.is_transient() => return Err(error),
-            Err(ClientError::Unsupported(_)) => {
-                "It is unknown whether this follow-up was sent".to_owned()
-            }
-            Err(error) => format!("This follow-up could not be sent ({error})"),
-        };
-        self.learn(|knowledge| {
-            knowledge.set(key, Observation::failure(format!("{failure}: {text}")))
-        });
-        Ok(())
-    }
 }
 
-fn is_held(run: &RunRecord) -> bool {
+pub(super) fn is_held(run: &RunRecord) -> bool {
     run.unsent.is_some() && !run.status.is_terminal()
 }
 
-fn unconfirmed_launch() -> ClientError {
+pub(super) fn unconfirmed_launch() -> ClientError {
     ClientError::Unreachable("it has not confirmed the task's launch yet".into())
 }
 
-fn is_being_cancelled(run: &RunRecord) -> bool {
+pub(super) fn is_being_cancelled(run: &RunRecord) -> bool {
     run.cancel_requested && !run.status.is_terminal()
 }
