@@ -225,7 +225,7 @@ impl Supervisor {
         *self.world.faulty.lock() = false;
         // Long enough for every run, and for a launch that was lost to be given up.
         let drain = async {
-            loop {
+            for _ in 0..100 {
                 self.subagents.wake(&self.conversation).await;
                 self.conversation.apply(self.subagents.notices(&self.conversation).await);
             }
