@@ -76,6 +76,7 @@ impl Task {
             if self.find_run(wanted).is_none() {
                 return self.stop().await;
             }
+            self.confirm_held().await?;
             self.learn(Knowledge::cancel_unsent);
         }
         if let Some((key, _, limit)) = self.deadline().filter(|(_, at, _)| *at <= clock::now())

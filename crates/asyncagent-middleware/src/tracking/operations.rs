@@ -81,6 +81,7 @@ impl Task {
             let same = |run: &RunRecord| run.key != key && run.run_id.as_ref() == Some(&run_id);
             let adopted = !knowledge.sending && knowledge.record().runs().iter().any(same);
             match (knowledge.record().run(key).is_some(), adopted) {
+                _ if knowledge.record().run(key).is_some_and(|run| run.run_id.is_some()) => {}
                 (true, false) => knowledge.edit(key, |run| {
                     (run.run_id, run.requested_at) = (Some(run_id), clock::now());
                     run.observe(status, clock::now());
@@ -172,8 +173,10 @@ impl Task {
         }
         self.learn(|knowledge| {
             knowledge.sending = false;
-            let asked =
-                knowledge.record().run(before_key).is_some_and(|run| run.status == Status::Waiting);
+            let asked = knowledge
+                .snapshot
+                .seen(before_key)
+                .is_some_and(|seen| seen.status == Status::Waiting);
             if sent.as_ref().is_ok_and(|run_id| asked || *run_id == before.run_id) {
                 knowledge.close_unseen(before_key);
             }
@@ -229,16 +232,23 @@ impl Task {
         looking(STOP_LIMIT + Duration::from_secs(1), stop).await
     }
 
-    pub(super) async fn stop(self: &Arc<Self>) -> Result<(), ClientError> {
-        self.confirm_launch().await?;
-        // A follow-up of unknown fate may be running, or may have an outcome already.
-        while let Some(held) = self.find_run(is_held) {
-            match self.confirm_if_sent(held.key).await {
-                Ok(true) => {}
-                Ok(false) | Err(ClientError::Unsupported(_)) => break,
+    /// A follow-up of unknown fate may be running, or may have an outcome already.
+    pub(super) async fn confirm_held(self: &Arc<Self>) -> Result<(), ClientError> {
+        let held: Vec<_> = self.peek(|snapshot| {
+            snapshot.record.runs().iter().filter(|run| is_held(run)).map(|run| run.key).collect()
+        });
+        for key in held {
+            match self.confirm_if_sent(key).await {
+                Ok(_) | Err(ClientError::Unsupported(_)) => {}
                 Err(error) => return Err(error),
             }
         }
+        Ok(())
+    }
+
+    pub(super) async fn stop(self: &Arc<Self>) -> Result<(), ClientError> {
+        self.confirm_launch().await?;
+        self.confirm_held().await?;
         let mut asked = Ok(());
         let stopped = timeout(STOP_LIMIT, async {
             if let Ok((_, run)) = self.last_sent() {

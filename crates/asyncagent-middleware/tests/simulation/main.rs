@@ -16,7 +16,7 @@ use asyncagent_middleware::{
 };
 use network::{Kind, MAX_LATENCY, Network, World};
 use serde_json::{Value, json};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 struct Supervisor {
     world: Arc<World>,
@@ -25,6 +25,7 @@ struct Supervisor {
     /// Tasks in the order of their launches.
     tasks: Vec<TaskId>,
     instructions: u32,
+    in_flight_until: Instant,
     /// Tasks whose stop was confirmed, and that have had no update since.
     stopped: HashSet<String>,
 }
@@ -48,8 +49,12 @@ impl Supervisor {
         *self.world.generation.lock() += 1;
         self.conversation = serde_json::from_value(json!(self.conversation)).unwrap();
         self.subagents = middleware(&self.world);
-        // On a server that repeats work, a request that overtakes the lookup is the HTTP client's to undo.
-        if self.world.kind != Kind::Native {
+        // Two cases are outside the guarantees: a dead process's request that lands after a later
+        // cancel, and one that overtakes the lookup on a server that repeats work.
+        let cancels =
+            self.conversation.pending_calls().iter().any(|call| call.name == "cancel_async_task");
+        self.in_flight_until = Instant::now() + MAX_LATENCY;
+        if cancels || self.world.kind != Kind::Native {
             sleep(MAX_LATENCY).await;
         }
     }
@@ -88,6 +93,7 @@ impl Supervisor {
     }
 
     async fn take_turn(&mut self) {
+        sleep_until(self.in_flight_until).await;
         let notices = self.subagents.notices(&self.conversation).await;
         if self.world.chance(10) {
             return self.crash().await;
@@ -252,6 +258,7 @@ async fn simulate(seed: u64) {
         conversation,
         tasks: Vec::new(),
         instructions: 0,
+        in_flight_until: Instant::now(),
         stopped: HashSet::new(),
     };
     if let Err(fault) = supervisor.live().await {
