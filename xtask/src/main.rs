@@ -49,7 +49,7 @@ fn main() -> Result<()> {
         Task::Bench { filter } => {
             let bench = ["bench", "--locked", "-p", "asyncagent", "--bench", "speed"];
             cmd!(sh, "cargo {bench...} --no-run").run()?;
-            let needs_peers = filter.as_ref().is_none_or(|filter| "http".contains(filter));
+            let needs_peers = filter.as_ref().is_none_or(|filter| "http postgres".contains(filter));
             let _peers = needs_peers.then(|| peers::start(&sh)).transpose()?;
             cmd!(sh, "cargo {bench...} -- {filter...}").run()?;
         }

@@ -94,6 +94,8 @@ pub fn start(sh: &Shell) -> Result<Peers> {
     sh.set_var("INTEROP_LANGGRAPH_URL", format!("http://127.0.0.1:{langgraph}"));
     sh.set_var("INTEROP_AEGRA_URL", format!("http://127.0.0.1:{aegra}"));
     sh.set_var("INTEROP_PYTHON", python.join("python"));
+    sh.set_var("INTEROP_POSTGRES_URL", format!("postgresql://postgres@127.0.0.1:{database}"));
+    sh.set_var("INTEROP_POSTGRES_BIN", &postgres);
     sh.set_var("INTEROP_NODE", node);
     Ok(peers)
 }

@@ -20,7 +20,13 @@ impl LocalClient {
     }
 
     async fn create(&self, thread_id: &ThreadId, run: NewRun) -> Result<RunId, ClientError> {
-        Ok(self.server.create_run(thread_id, run).await?.id.clone())
+        match self.server.create_run(thread_id, run).await {
+            Err(ServerError::Store(error)) if error.in_doubt => Err(ClientError::OutcomeUnknown {
+                thread_id: Some(thread_id.clone()),
+                cause: error.to_string(),
+            }),
+            run => Ok(run?.id.clone()),
+        }
     }
 }
 

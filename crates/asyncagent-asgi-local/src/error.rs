@@ -1,6 +1,6 @@
 use std::{error::Error, fmt};
 
-use asyncagent_core::{RunId, ThreadId};
+use asyncagent_core::{RunId, ThreadId, error_chain};
 use serde_json::Value;
 
 use crate::store::StoreError;
@@ -73,15 +73,7 @@ impl GraphError {
 
 impl<E: Into<Box<dyn Error + Send + Sync>>> From<E> for GraphError {
     fn from(error: E) -> Self {
-        let error = error.into();
-        let mut text = error.to_string();
-        for cause in std::iter::successors(error.source(), |&cause| cause.source()) {
-            let cause = cause.to_string();
-            if !text.contains(&cause) {
-                text = format!("{text}: {cause}");
-            }
-        }
-        Self(Interruption::Failed(text))
+        Self(Interruption::Failed(error_chain(&*error.into())))
     }
 }
 

@@ -1,6 +1,6 @@
 //! Searches. What matches is defined here; a store only narrows the candidates.
 
-use std::sync::Arc;
+use std::{collections::HashSet, sync::Arc};
 
 use asyncagent_core::{JsonMap, Lineage, Status, ThreadId, Timestamp};
 use serde_json::Value;
@@ -60,6 +60,15 @@ impl ThreadQuery {
         self.status.is_none_or(|status| thread.status() == status)
             && self.updated_before.is_none_or(|before| thread.updated_at < before)
             && contains_all(&metadata, &self.metadata)
+    }
+
+    /// How many of the candidates match, on all pages.
+    pub fn count(&self, candidates: impl Iterator<Item = Arc<Thread>>) -> usize {
+        candidates
+            .filter(|thread| self.matches(thread))
+            .map(|thread| thread.id.clone())
+            .collect::<HashSet<_>>()
+            .len()
     }
 
     /// The page of results, from candidates in any order.

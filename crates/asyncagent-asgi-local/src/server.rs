@@ -1,4 +1,5 @@
 use std::{
+    collections::BTreeSet,
     ops::Range,
     sync::{Arc, atomic::Ordering},
     time::Duration,
@@ -39,12 +40,20 @@ impl Server {
     pub fn register(&self, graph_id: impl Into<Arc<str>>, graph: impl Graph) {
         let hosted = Arc::new(Hosted::new(graph_id.into(), Box::new(graph)));
         self.engine.graphs.write().insert(hosted.id.clone(), hosted.clone());
+        self.engine.store.announce(&hosted.id);
         hosted.look_for_work(&self.engine);
     }
 
     /// The ids of the hosted graphs, sorted.
     pub fn graph_ids(&self) -> Vec<String> {
         self.engine.graph_ids()
+    }
+
+    /// The same, with those that other nodes on the store host.
+    pub async fn all_graph_ids(&self) -> Result<Vec<String>> {
+        let ids: BTreeSet<_> =
+            self.graph_ids().into_iter().chain(self.engine.store.announced().await?).collect();
+        Ok(ids.into_iter().collect())
     }
 
     /// The client through which a supervisor starts tasks here.
@@ -195,17 +204,33 @@ impl Server {
         if engine.draining.is_cancelled() {
             return Err(ServerError::Stopped);
         }
-        let hosted = engine.graph(&run.graph_id)?;
+        let hosted = match engine.graph(&run.graph_id) {
+            Err(error)
+                if !engine
+                    .store
+                    .announced()
+                    .await?
+                    .iter()
+                    .any(|graph| **graph == *run.graph_id) =>
+            {
+                return Err(error);
+            }
+            hosted => hosted.ok(),
+        };
         if run.settings.webhook.is_some() && engine.webhooks_due.is_none() {
             return Err(ServerError::NoWebhookSender);
         }
-        let offer = hosted.try_offer_in_turn(engine);
-        if offer.is_none() && hosted.queued.load(Ordering::Relaxed) >= engine.max_queued {
+        let offer = hosted.as_ref().and_then(|hosted| hosted.try_offer_in_turn(engine));
+        if offer.is_none()
+            && hosted
+                .as_ref()
+                .is_some_and(|hosted| hosted.queued.load(Ordering::Relaxed) >= engine.max_queued)
+        {
             return Err(ServerError::Limit { name: "max_queued", limit: engine.max_queued });
         }
         let fresh_id = run.id.clone().unwrap_or_else(RunId::generate);
         let cause = std::mem::replace(&mut run.cause, tracing::Span::none());
-        if !cause.is_disabled() {
+        if !cause.is_disabled() && hosted.is_some() {
             engine.causes.lock().insert(fresh_id.clone(), cause);
         }
         let worker = offer.as_ref().map(|offer| offer.owner);
@@ -339,6 +364,12 @@ impl Server {
         let worker = self.engine.worker(&run.thread_id)?;
         let draft = worker.draft.lock();
         draft.as_ref().filter(|_| worker.run_id.as_ref() == Some(&run.id)).map(read)
+    }
+
+    /// Succeeds if the server takes work, and its store answers.
+    pub async fn ready(&self) -> Result<()> {
+        self.engine.store.thread(&"".into()).await?;
+        if self.is_stopping() { Err(ServerError::Stopped) } else { Ok(()) }
     }
 
     /// Whether a shutdown has begun.

@@ -78,3 +78,12 @@ impl ClientError {
         )
     }
 }
+
+/// An error with its causes, each said once.
+pub fn error_chain(error: &dyn std::error::Error) -> String {
+    let causes =
+        std::iter::successors(error.source(), |&cause| cause.source()).map(ToString::to_string);
+    causes.fold(error.to_string(), |text, cause| {
+        if text.contains(&cause) { text } else { format!("{text}: {cause}") }
+    })
+}

@@ -22,7 +22,7 @@ mod webhook;
 pub use async_trait::async_trait;
 pub use client::{Client, Features, Hint, TaskRef, check_each, in_order};
 pub use content::{Attachment, Content};
-pub use error::{ClientError, SpecError};
+pub use error::{ClientError, SpecError, error_chain};
 pub use history::{OpenCalls, Unanswered, mend};
 pub use id::{RunId, TaskId, ThreadId};
 pub use jiff::Timestamp;

@@ -57,7 +57,7 @@ fn admit(api: &Api, request: &Request) -> Result<()> {
     let is_key = |offered: &str| {
         !offered.is_empty() && constant_time_eq(offered.as_bytes(), key.expose_secret().as_bytes())
     };
-    match offered.any(is_key) || request.uri().path() == "/ok" {
+    match offered.any(is_key) || matches!(request.uri().path(), "/ok" | "/ready") {
         true => Ok(()),
         false => Err(Refusal::new(
             StatusCode::UNAUTHORIZED,

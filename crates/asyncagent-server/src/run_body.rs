@@ -111,7 +111,7 @@ impl RunBody {
             require_uuid(&thread_id)?;
         }
 
-        let mut run = self.into_run(api, open_dialect, creates)?;
+        let mut run = self.into_run(api, open_dialect, creates).await?;
         run.settings.trace = TraceHeaders::pick(
             headers.iter().filter_map(|(name, value)| Some((name.as_str(), value.to_str().ok()?))),
         );
@@ -120,7 +120,7 @@ impl RunBody {
         Ok(Created { run, open_dialect, cancel_on_disconnect, temporary })
     }
 
-    fn into_run(mut self, api: &Api, open_dialect: bool, creates: bool) -> Result<NewRun> {
+    async fn into_run(mut self, api: &Api, open_dialect: bool, creates: bool) -> Result<NewRun> {
         let options = [
             "interrupt_before",
             "interrupt_after",
@@ -132,7 +132,7 @@ impl RunBody {
         refuse_options(&self.rest, "", &options)?;
         refuse_options(&self.config, "config.", &["recursion_limit"])?;
         let graph_id = match self.assistant_id.or(self.agent_id) {
-            Some(id) => assistants::graph_for(api, id)?,
+            Some(id) => assistants::graph_for(api, id).await?,
             None if open_dialect && let [only] = &api.server.graph_ids()[..] => only.clone(),
             None => return Err(Refusal::invalid("`assistant_id` (or `agent_id`) is required")),
         };

@@ -70,7 +70,7 @@ async fn a_failed_commit_is_an_error_and_leaves_nothing() {
 
     let error = server.create_run(&"t".into(), say("lost")).await.unwrap_err();
     assert!(
-        matches!(&error, ServerError::Store(cause) if cause.0.contains("disk is full")),
+        matches!(&error, ServerError::Store(cause) if cause.cause.contains("disk is full")),
         "{error}"
     );
     assert_eq!(server.count(&ThreadQuery::default()).await, Ok(0));

@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Result, bail};
 use asyncagent_asgi_local::Server;
 use asyncagent_http::Webhooks;
-use asyncagent_store::SqliteStore;
+use asyncagent_store::{PostgresStore, SqliteStore};
 
 use crate::config::{Config, DEFAULT_FILE};
 
@@ -18,7 +18,12 @@ pub struct Source {
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     /// Where threads are kept. [default: SQLite, under .asyncagent/ beside the configuration]
-    #[arg(long, value_name = "memory|FILE")]
+    #[arg(
+        long,
+        value_name = "memory|FILE|postgresql://…",
+        env = "ASYNCAGENT_STORE",
+        hide_env_values = true
+    )]
     store: Option<PathBuf>,
 }
 
@@ -36,22 +41,22 @@ impl Source {
         self.store.as_deref() != Some(Path::new("memory"))
     }
 
-    pub fn store_path(&self) -> Result<PathBuf> {
-        match &self.store {
-            // The value isn't repeated, since a URL may hold a password.
-            Some(store) if store.to_string_lossy().contains("://") => {
-                bail!("`--store` takes `memory` or a file, not a URL")
-            }
-            Some(path) => Ok(path.clone()),
-            None => {
-                let folder = self.config_path().with_file_name(".asyncagent");
-                if !folder.exists() {
-                    fs::create_dir_all(&folder)?;
-                    fs::write(folder.join(".gitignore"), "*\n")?;
-                }
-                Ok(folder.join("store.db"))
-            }
+    /// The name beside which this machine's processes keep locks about the store.
+    pub fn local_name(&self) -> Result<PathBuf> {
+        let named = self.store.as_deref().map(Place::of).transpose()?;
+        match named {
+            Some(Place::File(path)) => Ok(path.canonicalize()?),
+            _ => self.default_file(),
         }
+    }
+
+    fn default_file(&self) -> Result<PathBuf> {
+        let folder = self.config_path().with_file_name(".asyncagent");
+        if !folder.exists() {
+            fs::create_dir_all(&folder)?;
+            fs::write(folder.join(".gitignore"), "*\n")?;
+        }
+        Ok(folder.canonicalize()?.join("store.db"))
     }
 
     /// A server that hosts no graphs yet. Without a configuration it sends no webhooks either.
@@ -66,9 +71,48 @@ impl Source {
                 builder = builder.max_queued(limit);
             }
         }
-        if self.is_durable() {
-            builder = builder.store(SqliteStore::open(self.store_path()?).await?);
-        }
+        let lease = config.and_then(|config| config.server.lease).unwrap_or(PostgresStore::LEASE);
+        builder = match self.store.as_deref().map(Place::of).transpose()? {
+            Some(Place::Memory) => builder,
+            Some(Place::Postgres(url)) => {
+                builder.store(PostgresStore::open_with_lease(url, lease).await?)
+            }
+            Some(Place::File(path)) => builder.store(SqliteStore::open(path).await?),
+            None => builder.store(SqliteStore::open(self.default_file()?).await?),
+        };
         Ok(builder.start().await?)
     }
+}
+
+enum Place<'a> {
+    Memory,
+    File(&'a Path),
+    Postgres(&'a str),
+}
+
+impl<'a> Place<'a> {
+    fn of(store: &'a Path) -> Result<Self> {
+        Ok(match store.to_str().unwrap_or_default() {
+            "memory" => Self::Memory,
+            url if url.starts_with("postgresql://") || url.starts_with("postgres://") => {
+                Self::Postgres(url)
+            }
+            // The value isn't repeated, since it may hold a password.
+            url if url.contains("://") || url.contains("password=") => {
+                bail!("a store is `memory`, a file or a `postgresql://` URL")
+            }
+            _ => Self::File(store),
+        })
+    }
+}
+
+pub async fn copy_store(from: &Path, to: &Path) -> Result<usize> {
+    let (Place::File(file), Place::Postgres(url)) = (Place::of(from)?, Place::of(to)?) else {
+        bail!("this copies a SQLite file to a `postgresql://` URL");
+    };
+    if !file.exists() {
+        bail!("there is no file {}", file.display());
+    }
+    Ok(asyncagent_store::copy(&SqliteStore::open(file).await?, &PostgresStore::open(url).await?)
+        .await?)
 }

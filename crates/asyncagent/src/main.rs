@@ -42,6 +42,9 @@ enum Command {
         #[arg(long, value_name = "FILE", default_value = config::DEFAULT_FILE)]
         config: PathBuf,
     },
+    /// Works on whole stores.
+    #[command(subcommand)]
+    Store(StoreCommand),
     /// Deletes the threads that have been at rest for some time.
     Prune {
         /// How long, such as `30d`.
@@ -49,6 +52,17 @@ enum Command {
         older_than: Duration,
         #[command(flatten)]
         source: Source,
+    },
+}
+
+#[derive(clap::Subcommand)]
+enum StoreCommand {
+    /// Copies everything from a SQLite file that is not in use to PostgreSQL.
+    Copy {
+        /// The file.
+        from: PathBuf,
+        /// The postgresql:// URL.
+        to: PathBuf,
     },
 }
 
@@ -73,6 +87,12 @@ async fn run(command: Command) -> Result<ExitCode> {
                 "Wrote {name}. Choose a model in it, then run `asyncagent chat`."
             ));
         }
+        Command::Store(StoreCommand::Copy { from, to }) => {
+            terminal::say(&format!(
+                "Threads copied: {}",
+                deployment::copy_store(&from, &to).await?
+            ));
+        }
         Command::Prune { older_than, source } => {
             let server = source.open(None).await?;
             let deleted = server.prune(older_than).await;
@@ -89,7 +109,11 @@ fn main() -> ExitCode {
     let wanted = std::env::var("ASYNCAGENT_LOG").unwrap_or_else(|_| "warn".into());
     let filter =
         EnvFilter::new(if wanted.contains('=') { wanted } else { format!("asyncagent={wanted}") });
-    tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).init();
+    tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_ansi(false)
+        .with_writer(|| terminal::Log)
+        .init();
 
     let outcome = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
         let outcome = runtime.block_on(run(command));

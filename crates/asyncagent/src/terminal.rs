@@ -1,6 +1,9 @@
 //! Writing to a person, and hearing that they want us to stop.
 
-use std::io::{self, Write};
+use std::{
+    io::{self, Write},
+    sync::Mutex,
+};
 
 /// Text with nothing in it that a terminal would act on.
 pub fn harmless(text: &str) -> String {
@@ -50,4 +53,32 @@ pub fn stop_requested() -> io::Result<impl Future<Output = ()>> {
 #[cfg(not(unix))]
 pub fn stop_requested() -> io::Result<impl Future<Output = ()>> {
     Ok(async { drop(tokio::signal::ctrl_c().await) })
+}
+
+type Divert = Box<dyn FnMut(&str) + Send>;
+static DIVERTED: Mutex<Option<Divert>> = Mutex::new(None);
+
+/// Sends log lines somewhere else than stderr, such as above a prompt.
+pub fn divert_log(to: Option<Divert>) {
+    if let Ok(mut diverted) = DIVERTED.lock() {
+        *diverted = to;
+    }
+}
+
+/// Takes one log line.
+pub struct Log;
+
+impl Write for Log {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        let text = String::from_utf8_lossy(line);
+        match DIVERTED.try_lock().as_deref_mut() {
+            Ok(Some(print)) => print(text.trim_end()),
+            _ => warn(text.trim_end()),
+        }
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }

@@ -35,6 +35,8 @@ async fn a_mistake_names_the_file_the_line_and_the_fix() {
     const SUBAGENT: &str = "[subagents.s]\ndescription = 'd'\ngraph_id = 'echo'\n";
     for (text, line, words) in [
         ("[agents.a]\nmodle = 'x'".into(), 2, "Did you mean `model`?"),
+        ("[agents.a]\ncommand = 'cat -n'".into(), 2, "expected a list"),
+        ("[agents.a]\nmodel = “x”".into(), 2, "curly quote"),
         ("[agent.a]".into(), 1, "Did you mean `agents`?"),
         ("[agents.a]\nmodel = 'gpt'".into(), 2, "`provider:model`"),
         ("[agents.a]\nmodel = 'openai:m'".into(), 2, "set the variable OPENAI_API_KEY"),
@@ -61,7 +63,7 @@ async fn a_mistake_names_the_file_the_line_and_the_fix() {
         (SUBAGENT.replace("'echo'", "'ecko'"), 3, "or use one of: echo"),
         (format!("{SUBAGENT}url = 'example.com'"), 4, "isn't a URL"),
         (format!("{SUBAGENT}mode = 'forked'"), 4, "Did you mean `fork`?"),
-        (format!("{SUBAGENT}headers = 'SECRET'"), 4, "expected a map"),
+        (format!("{SUBAGENT}headers = 'SECRET'"), 4, "expected a table"),
         (format!("{SUBAGENT}headers = {{ a = 'SECRET }}"), 4, "string"),
     ] {
         let chat = Project::new(format!("{text}\n[agents.echo]\necho = {{}}"))

@@ -4,7 +4,7 @@ mod convert;
 
 use std::time::Duration;
 
-use asyncagent_core::{Message, Uuid, async_trait, parse_http_url};
+use asyncagent_core::{Message, Uuid, async_trait, error_chain, parse_http_url};
 use backon::{ExponentialBuilder, Retryable};
 use futures::StreamExt;
 use genai::{
@@ -127,7 +127,7 @@ impl From<genai::Error> for Fault {
             .and_then(|headers| headers.get("retry-after")?.to_str().ok()?.parse().ok());
         let text = match error {
             genai::Error::HttpError { status, body, .. } => format!("it answered {status}: {body}"),
-            genai::Error::WebStream { cause, .. } => cause.clone(),
+            genai::Error::WebStream { error, .. } => error_chain(&**error),
             other => other.to_string(),
         };
         Self {
@@ -148,11 +148,19 @@ impl Model for Provider {
         (|| self.attempt(request))
             .retry(backoff)
             .when(|fault| fault.passing)
-            .adjust(|fault, pause| pause.map(|pause| fault.retry_after.unwrap_or(pause).min(LONGEST_PAUSE)))
-            .notify(|_, pause| tracing::warn!(model = %self.model, ?pause, "the model call failed, and will be retried"))
+            .adjust(|fault, pause| {
+                pause.map(|pause| fault.retry_after.unwrap_or(pause).min(LONGEST_PAUSE))
+            })
+            .notify(|fault, pause| {
+                tracing::warn!(
+                    "the model call failed, and is retried in {pause:.1?}: {}",
+                    fault.text
+                )
+            })
             .await
             .map_err(|fault| {
-                let (provider, name) = (self.model.adapter_kind.as_lower_str(), &self.model.model_name);
+                let (provider, name) =
+                    (self.model.adapter_kind.as_lower_str(), &self.model.model_name);
                 ModelError(format!("the model {provider}:{name} failed: {}", fault.text))
             })
     }

@@ -8,10 +8,10 @@ use std::sync::{Arc, Weak, atomic::Ordering};
 use asyncagent_core::{ThreadId, clock};
 use tokio::sync::{mpsc, oneshot};
 
-use super::{Engine, hosted::Offer, worker};
+use super::{Engine, hosted::Offer, outlast_store, worker};
 use crate::{
     ServerError,
-    store::{Change, Need, Op},
+    store::{Change, Exit, Need, Op, Owner},
 };
 
 /// The most operations in one transaction.
@@ -56,12 +56,29 @@ pub async fn commit_forever(engine: Weak<Engine>, mut requests: mpsc::UnboundedR
             Err(error) => vec![Err(error.into()); rest.len()],
         };
         for ((thread_id, offer, reply), outcome) in rest.into_iter().zip(outcomes) {
-            if let Ok(change @ Change { dirty: true, .. }) = &outcome {
-                carry_out(&engine, &thread_id, change, offer);
+            match (&outcome, offer) {
+                (Ok(change @ Change { dirty: true, .. }), offer) => {
+                    carry_out(&engine, &thread_id, change, offer)
+                }
+                (Err(ServerError::Store(error)), Some(offer)) if error.in_doubt => {
+                    take_back(&engine, thread_id, offer.owner)
+                }
+                _ => {}
             }
             let _ = reply.send(outcome);
         }
     }
+}
+
+/// A claim that may have been stored has no worker, and nobody else would take it from a live node.
+fn take_back(engine: &Arc<Engine>, thread_id: ThreadId, owner: Owner) {
+    let engine = engine.clone();
+    tokio::spawn(async move {
+        outlast_store(|| {
+            engine.submit(&thread_id, Op::Release { owner, exit: Exit::Unstarted }, None)
+        })
+        .await
+    });
 }
 
 fn carry_out(engine: &Arc<Engine>, thread_id: &ThreadId, change: &Change, offer: Option<Offer>) {

@@ -19,7 +19,7 @@ use tokio::{
 
 use super::{Engine, outlast_store};
 use crate::{
-    ServerError, Thread,
+    ServerError, Thread, ThreadQuery,
     store::{Exit, ForeignChanges, Need, NodeId, Op, Store},
 };
 
@@ -107,17 +107,25 @@ pub async fn follow_forever(engine: Weak<Engine>, store: Arc<dyn Store>) {
             ForeignChanges::Threads(thread_ids) => (thread_ids, true),
             ForeignChanges::Unknown => (engine.workers.lock().keys().cloned().collect(), false),
         };
-        for thread_id in &thread_ids {
-            // The worker is picked before the read, so that a newer one isn't judged by old news.
-            let worker = engine.worker(thread_id);
-            let read = outlast_store(|| async { Ok(store.thread(thread_id).await?) });
-            let Ok(thread) = read.await else { return };
+        // Workers are picked before the read, so that a newer one isn't judged by old news.
+        let workers: HashMap<_, _> = thread_ids.iter().map(|id| (id, engine.worker(id))).collect();
+        let query = ThreadQuery { ids: Some(thread_ids.clone()), ..ThreadQuery::default() };
+        let Ok(threads) = outlast_store(|| async { Ok(store.search(&query).await?) }).await else {
+            return;
+        };
+        let mut threads: HashMap<_, _> =
+            threads.into_iter().map(|thread| (thread.id.clone(), thread)).collect();
+        for (thread_id, worker) in workers {
+            let thread = threads.remove(thread_id);
             if let Some(worker) = worker {
                 worker.stop_unless_owned_by(
                     thread.as_ref().and_then(|thread| Some(thread.claim?.owner)),
                 );
             }
             let runs = thread.iter().flat_map(|thread| thread.last.iter().chain(&thread.current));
+            runs.clone()
+                .filter(|run| run.started_at.is_some())
+                .for_each(|run| _ = engine.causes.lock().remove(&run.id));
             engine.events.publish(thread_id, runs);
             if let Some((graph_id, need)) = thread.as_ref().and_then(|thread| thread.unmet_need())
                 && let Ok(hosted) = engine.graph(graph_id)

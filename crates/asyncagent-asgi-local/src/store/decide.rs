@@ -437,7 +437,8 @@ impl Edit {
         self.thread.claim = None;
         self.edit_current(|run| {
             run.status = Status::Pending;
-            run.crashes += u32::from(exit != Exit::Orderly);
+            run.crashes += u32::from(matches!(exit, Exit::Crash { .. }));
+            run.attempt -= u32::from(exit == Exit::Unstarted);
         });
         let crashes = self.thread.current.as_ref().map_or(0, |run| run.crashes);
         if crashes >= MAX_CRASHES && exit == (Exit::Crash { prime_suspect: true }) {

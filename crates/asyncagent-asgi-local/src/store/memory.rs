@@ -198,7 +198,7 @@ impl Store for MemoryStore {
     ) -> Result<Vec<Result<Change, ServerError>>, StoreError> {
         let mut data = self.data.write();
         if data.node != Some(self.node) {
-            return Err(StoreError("it was closed or reopened".into()));
+            return Err(StoreError::new("it was closed or reopened"));
         }
         Ok(batch.into_iter().map(|(id, op)| data.apply(id, op, now)).collect())
     }
@@ -253,7 +253,8 @@ impl Store for MemoryStore {
     }
 
     async fn count(&self, query: &ThreadQuery) -> Result<usize, StoreError> {
-        Ok(self.search(&ThreadQuery { offset: 0, limit: None, ..query.clone() }).await?.len())
+        let candidates = self.data.read().candidates(query);
+        Ok(query.count(candidates.into_iter()))
     }
 
     async fn unclaimed(

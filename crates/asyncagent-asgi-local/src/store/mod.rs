@@ -23,8 +23,20 @@ use crate::{Run, RunQuery, ServerError, Thread, ThreadQuery};
 
 /// A store couldn't read or write.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("the store failed: {0}")]
-pub struct StoreError(pub String);
+#[error("the store failed: {cause}")]
+pub struct StoreError {
+    /// What went wrong.
+    pub cause: String,
+    /// Whether a write may have been stored all the same, as when a commit's reply is lost.
+    pub in_doubt: bool,
+}
+
+impl StoreError {
+    /// A failure that changed nothing.
+    pub fn new(cause: impl Into<String>) -> Self {
+        Self { cause: cause.into(), in_doubt: false }
+    }
+}
 
 /// What other processes have written.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -104,6 +116,14 @@ pub trait Store: Send + Sync + 'static {
         id: &str,
         retry_at: Option<(Timestamp, u32)>,
     ) -> Result<(), StoreError>;
+
+    /// Tells other nodes that this one hosts a graph.
+    fn announce(&self, _graph_id: &str) {}
+
+    /// The graphs that nodes have announced. One that stopped a while ago still counts, as it may be back.
+    async fn announced(&self) -> Result<Vec<String>, StoreError> {
+        Ok(Vec::new())
+    }
 
     /// How often to look for abandoned work. `None` if no other process can use the store.
     fn sweep_interval(&self) -> Option<Duration> {

@@ -56,6 +56,8 @@ pub enum Ending {
 /// Why a worker is gone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Exit {
+    /// It never started, because the reply to its claim was lost.
+    Unstarted,
     /// Its server was shut down.
     Orderly,
     /// Its process died.
@@ -154,6 +156,33 @@ pub struct Change {
     pub webhooks: Vec<Delivery>,
     /// The run that the operation was about, for its caller.
     pub subject: Option<Arc<Run>>,
+}
+
+impl Change {
+    /// The change that writes a whole thread into a store that doesn't have it.
+    pub fn whole(
+        thread: Arc<Thread>,
+        messages: Vec<Message>,
+        runs: Vec<Arc<Run>>,
+        state: JsonMap,
+    ) -> Self {
+        let entries = state.iter().flat_map(|(key, entries)| {
+            entries.as_object().into_iter().flatten().map(move |entry| (key, entry))
+        });
+        let state = entries.map(|(key, (entry, value))| StateWrite {
+            key: key.clone(),
+            entry: entry.clone(),
+            value: value.clone(),
+        });
+        Self {
+            dirty: true,
+            thread: Some(thread),
+            messages,
+            runs,
+            state: state.collect(),
+            ..Self::default()
+        }
+    }
 }
 
 /// A webhook that is yet to be delivered.

@@ -15,11 +15,12 @@ use crate::{
 };
 
 /// The graph that an assistant's id or a graph's own id stands for.
-pub fn graph_for(api: &Api, id: String) -> Result<String> {
+pub async fn graph_for(api: &Api, id: String) -> Result<String> {
     let Ok(wanted) = Uuid::try_parse(&id) else { return Ok(id) };
     let graph = api
         .server
-        .graph_ids()
+        .all_graph_ids()
+        .await?
         .into_iter()
         .find(|graph| assistant_id(graph) == wanted || *graph == id);
     graph.ok_or_else(|| Refusal::not_found(format!("assistant {id} was not found")))
@@ -34,22 +35,22 @@ fn describe(graph: &str) -> Value {
     })
 }
 
-fn named(api: &Api, ids: Ids) -> Result<String> {
-    let graph = graph_for(api, ids.graph.unwrap_or_default())?;
-    match api.server.graph_ids().contains(&graph) {
+async fn named(api: &Api, ids: Ids) -> Result<String> {
+    let graph = graph_for(api, ids.graph.unwrap_or_default()).await?;
+    match api.server.all_graph_ids().await?.contains(&graph) {
         true => Ok(graph),
         false => Err(Refusal::not_found(format!("assistant {graph} was not found"))),
     }
 }
 
 pub async fn get(State(app): State<App>, ids: Ids) -> Result<Json<Value>> {
-    Ok(Json(describe(&named(&app, ids)?)))
+    Ok(Json(describe(&named(&app, ids).await?)))
 }
 
 pub async fn schemas(State(app): State<App>, ids: Ids) -> Result<Json<Value>> {
     let schema = json!({"type": "object", "properties": {"messages": {"type": "array", "items": {"type": "object"}}}});
     Ok(Json(
-        json!({"agent_id": named(&app, ids)?, "input_schema": schema, "output_schema": schema}),
+        json!({"agent_id": named(&app, ids).await?, "input_schema": schema, "output_schema": schema}),
     ))
 }
 
@@ -68,7 +69,7 @@ pub async fn search(
     Body(search): Body<Search>,
 ) -> Result<Json<Vec<Value>>> {
     let name = search.name.unwrap_or_default().to_lowercase();
-    let graphs = app.server.graph_ids().into_iter();
+    let graphs = app.server.all_graph_ids().await?.into_iter();
     let graphs = graphs.filter(|graph| {
         search.graph_id.as_ref().is_none_or(|id| id == graph)
             && graph.to_lowercase().contains(&name)

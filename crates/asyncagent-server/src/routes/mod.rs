@@ -10,6 +10,7 @@ mod threads;
 
 use axum::{
     Json, Router,
+    extract::State,
     http::StatusCode,
     routing::{get, post},
 };
@@ -20,6 +21,7 @@ use crate::{api::App, error::Refusal};
 pub fn all() -> Router<App> {
     let mut router = Router::new()
         .route("/ok", get(async || Json(json!({"ok": true}))))
+        .route("/ready", get(ready))
         .route("/info", get(info))
         .route("/assistants/search", post(assistants::search))
         .route("/assistants/{graph}", get(assistants::get))
@@ -63,4 +65,15 @@ async fn info() -> Json<Value> {
         "version": env!("CARGO_PKG_VERSION"),
         "flags": {"assistants": true, "crons": false, "langsmith": false, "idempotent_runs": true, "task_api": true},
     }))
+}
+
+/// It needs no key, so it doesn't say why.
+async fn ready(State(app): State<App>) -> Result<Json<Value>, Refusal> {
+    let unready = |_| {
+        Refusal::new(
+            StatusCode::SERVICE_UNAVAILABLE,
+            "the store can't be reached, or the server is stopping",
+        )
+    };
+    app.server.ready().await.map(|()| Json(json!({"ok": true}))).map_err(unready)
 }

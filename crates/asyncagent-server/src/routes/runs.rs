@@ -120,7 +120,10 @@ impl Search {
     async fn find(self, api: &Api, word: fn(&Status) -> &str) -> Result<Vec<Arc<Run>>> {
         let query = RunQuery {
             thread_id: self.thread_id.as_deref().map(canonical),
-            graph_id: self.agent_id.map(|id| assistants::graph_for(api, id)).transpose()?,
+            graph_id: match self.agent_id {
+                Some(id) => Some(assistants::graph_for(api, id).await?),
+                None => None,
+            },
             statuses: self.status.map(|wanted| {
                 Status::KNOWN.into_iter().filter(|status| word(status) == wanted).collect()
             }),

@@ -1,3 +1,5 @@
+#[cfg(feature = "postgres")]
+mod export;
 mod presence;
 mod read;
 mod rows;
@@ -5,7 +7,6 @@ mod schema;
 mod write;
 
 use std::{
-    error::Error,
     fs,
     ops::Range,
     path::{Path, PathBuf},
@@ -22,16 +23,11 @@ use parking_lot::Mutex;
 use presence::Presence;
 use rusqlite::Connection;
 
-type Failure = Box<dyn Error + Send + Sync>;
-type Result<T, E = Failure> = std::result::Result<T, E>;
+use crate::rows::{Failure, Result, failure};
 
 /// How many messages are read in place. More are read on a thread that may block.
 const QUICK_READ: usize = 32;
 const SPARE_READERS: usize = 8;
-
-fn failure(error: Failure) -> StoreError {
-    StoreError(error.to_string())
-}
 
 /// Threads in one SQLite file, in WAL mode with full synchronisation. The file must be on a
 /// local disk. Beside it are SQLite's `-wal` and `-shm` files, and a `-nodes` folder of locks.

@@ -25,16 +25,19 @@ impl Presence {
         fs::create_dir_all(&this.folder)?;
         let gate = File::create(this.folder.join("gate"))?;
         gate.lock()?;
-        for entry in fs::read_dir(&this.folder)? {
-            let node = entry?.file_name().to_str().and_then(|name| name.parse().ok());
-            if let Some(node) = node.filter(|node| !this.is_alive(*node)) {
-                let _ = fs::remove_file(this.file(node));
-            }
+        for node in this.nodes()?.into_iter().filter(|node| !this.is_alive(*node)) {
+            let _ = fs::remove_file(this.file(node));
         }
         let file = File::create(this.file(this.node))?;
         file.lock()?;
         *this.held.lock() = Some(file);
         Ok((this, setup()))
+    }
+
+    /// The nodes that have a file, dead or alive.
+    pub fn nodes(&self) -> io::Result<Vec<NodeId>> {
+        let node = |entry: fs::DirEntry| entry.file_name().to_str()?.parse().ok();
+        fs::read_dir(&self.folder)?.filter_map(|entry| entry.map(node).transpose()).collect()
     }
 
     fn file(&self, node: NodeId) -> PathBuf {

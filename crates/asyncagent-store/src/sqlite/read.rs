@@ -1,7 +1,7 @@
 use std::{ops::Range, sync::Arc};
 
 use asyncagent_asgi_local::{
-    Run, RunQuery, SortBy, Thread, ThreadQuery, ThreadStatus,
+    Run, RunQuery, SortBy, Thread, ThreadQuery,
     store::{ForeignChanges, Need, NodeId},
 };
 use asyncagent_core::{JsonMap, Message, ThreadId};
@@ -12,6 +12,8 @@ use super::{
     presence::Presence,
     rows::{self, all, page},
 };
+
+use crate::rows::narrowing;
 
 /// Past this many changed threads, looking at everything again is cheaper.
 const MAX_FOREIGN: usize = 4096;
@@ -60,18 +62,6 @@ fn named(db: &Connection, query: &ThreadQuery) -> Result<Option<Vec<Arc<Thread>>
     }
 }
 
-/// The part of a query that columns can answer. It is built from numbers only.
-fn narrowing(query: &ThreadQuery) -> String {
-    let status = match query.status {
-        None => "true".into(),
-        Some(ThreadStatus::Idle) => "status = 0".into(),
-        Some(status) => format!("status != 0 AND status = {}", rows::status_code(status)),
-    };
-    let age =
-        query.updated_before.map(|before| format!(" AND revision < {}", rows::nanoseconds(before)));
-    status + &age.unwrap_or_default()
-}
-
 pub fn search(db: &Connection, query: &ThreadQuery) -> Result<Vec<Arc<Thread>>> {
     if let Some(threads) = named(db, query)? {
         return Ok(query.page(threads.into_iter()));
@@ -84,19 +74,18 @@ pub fn search(db: &Connection, query: &ThreadQuery) -> Result<Vec<Arc<Thread>>> 
     let direction = if query.ascending { "ASC" } else { "DESC" };
     let sql = format!(
         "SELECT thread FROM threads WHERE {} ORDER BY {column} {direction}",
-        narrowing(query)
+        narrowing(query, "revision")
     );
     page(db, &sql, [], (query.offset, query.limit), |thread: &Arc<Thread>| query.matches(thread))
 }
 
 pub fn count(db: &Connection, query: &ThreadQuery) -> Result<usize> {
-    let query = ThreadQuery { offset: 0, limit: None, ..query.clone() };
-    if let Some(threads) = named(db, &query)? {
-        return Ok(query.page(threads.into_iter()).len());
+    if let Some(threads) = named(db, query)? {
+        return Ok(query.count(threads.into_iter()));
     }
     if query.metadata.is_empty() {
         return Ok(db.query_row(
-            &format!("SELECT count(*) FROM threads WHERE {}", narrowing(&query)),
+            &format!("SELECT count(*) FROM threads WHERE {}", narrowing(query, "revision")),
             [],
             |row| row.get(0),
         )?);
@@ -104,7 +93,7 @@ pub fn count(db: &Connection, query: &ThreadQuery) -> Result<usize> {
     let mut count = 0;
     page(
         db,
-        &format!("SELECT thread FROM threads WHERE {}", narrowing(&query)),
+        &format!("SELECT thread FROM threads WHERE {}", narrowing(query, "revision")),
         [],
         (0, None),
         |thread: &Thread| {

@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use asyncagent_asgi_local::{Run, Thread, ThreadStatus};
-use asyncagent_core::{RunId, ThreadId, Timestamp};
+use asyncagent_asgi_local::{Run, Thread};
+use asyncagent_core::{RunId, ThreadId};
 use rusqlite::{Connection, Params, Row};
 use serde::de::DeserializeOwned;
 
-use super::Result;
+use crate::rows::{Result, parse};
 
 const PLACES: usize = 1 << 24;
 
@@ -24,24 +24,8 @@ pub fn keys_from(thread: i64, place: usize) -> Result<[i64; 2]> {
     Ok([key(thread, place)?, key(thread, PLACES - 1)?])
 }
 
-pub fn nanoseconds(time: Timestamp) -> i64 {
-    time.as_nanosecond().clamp(i64::MIN.into(), i64::MAX.into()) as i64
-}
-
-pub fn status_code(status: ThreadStatus) -> i64 {
-    match status {
-        ThreadStatus::Idle => 0,
-        ThreadStatus::Busy => 1,
-        ThreadStatus::Interrupted => 2,
-        ThreadStatus::Error => 3,
-    }
-}
-
 pub fn json<T: DeserializeOwned>(row: &Row<'_>, column: usize) -> Result<T> {
-    let mut reader = serde_json::Deserializer::from_str(row.get_ref(column)?.as_str()?);
-    // Whatever could be written must be readable, however it is nested.
-    reader.disable_recursion_limit();
-    Ok(T::deserialize(&mut reader)?)
+    parse(row.get_ref(column)?.as_str()?)
 }
 
 /// The JSON in each row's first column, after `skip` rows that `keep` keeps, up to `limit`.

@@ -10,8 +10,10 @@ use serde_json::to_string;
 
 use super::{
     Result, failure,
-    rows::{self, key, keys_from, nanoseconds},
+    rows::{self, key, keys_from},
 };
+
+use crate::rows::{nanoseconds, status_code};
 
 fn execute(db: &Connection, sql: &str, params: impl Params) -> Result<usize> {
     Ok(db.prepare_cached(sql)?.execute(params)?)
@@ -96,7 +98,7 @@ fn save_thread(
     let (graph, need) = thread.unmet_need().map(|(graph, need)| (&**graph, need as i64)).unzip();
     let node = thread.claim.map(|claim| claim.owner.node.into_bytes());
     let (status, root, json) =
-        (rows::status_code(thread.status()), thread.live_root(), to_string(thread)?);
+        (status_code(thread.status()), thread.live_root(), to_string(thread)?);
     let Some((n, before)) = before else {
         let sql = "INSERT INTO threads VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
         execute(

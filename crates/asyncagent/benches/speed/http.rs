@@ -72,8 +72,9 @@ impl Connection {
 }
 
 /// Tasks a second, and the median time of one.
-async fn drive(address: &str, connections: usize, seconds: u64) -> (f64, Duration) {
-    let connections = join_all((0..connections).map(|_| Connection::open(address))).await;
+async fn drive(addresses: &[String], connections: usize, seconds: u64) -> (f64, Duration) {
+    let connections =
+        join_all((0..connections).map(|n| Connection::open(&addresses[n % addresses.len()]))).await;
     let began = Instant::now();
     let clients = connections.into_iter().map(|mut connection| {
         tokio::spawn(async move {
@@ -92,7 +93,7 @@ async fn drive(address: &str, connections: usize, seconds: u64) -> (f64, Duratio
 }
 
 /// The best rate among these numbers of connections.
-async fn measure(name: &str, address: &str, connections: &[usize]) -> f64 {
+async fn measure(name: &str, address: &[String], connections: &[usize]) -> f64 {
     let (_, alone) = drive(address, 1, 2).await;
     let mut best = (0.0, 0);
     for &connections in connections {
@@ -126,13 +127,33 @@ pub fn scratch() -> tempfile::TempDir {
     tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap()
 }
 
+/// A new database on the PostgreSQL that Aegra uses.
+pub async fn new_database() -> Option<String> {
+    let (url, name) =
+        (std::env::var("INTEROP_POSTGRES_URL").ok()?, format!("bench{}", fastrand::u32(..)));
+    let (client, connection) = tokio_postgres::connect(&url, tokio_postgres::NoTls).await.unwrap();
+    tokio::spawn(connection);
+    client.batch_execute(&format!("CREATE DATABASE {name}")).await.unwrap();
+    Some(format!("{url}/{name}"))
+}
+
 pub async fn run() {
     let mut ours = Vec::new();
     for (name, store) in [("In memory", "memory"), ("On SQLite", "store.db")] {
         let folder = scratch();
         let (mut child, address) = serve(folder.path(), store).await;
-        ours.push((name, measure(name, &address, &[64, 256]).await));
+        ours.push((name, measure(name, &[address], &[64, 256]).await));
         child.kill().await.unwrap();
+    }
+    if let Some(url) = new_database().await {
+        let (folder, mut nodes) = (scratch(), (Vec::new(), Vec::new()));
+        for name in
+            ["On PostgreSQL, one node", "On PostgreSQL, two nodes", "On PostgreSQL, three nodes"]
+        {
+            nodes.extend([serve(folder.path(), &url).await]);
+            let (_, addresses): &(Vec<Child>, Vec<String>) = &nodes;
+            ours.push((name, measure(name, addresses, &[256]).await));
+        }
     }
     let mut best_peer = 0.0_f64;
     for (name, variable, connections) in [
@@ -141,8 +162,8 @@ pub async fn run() {
     ] {
         match std::env::var(variable) {
             Ok(url) => {
-                best_peer = best_peer
-                    .max(measure(name, url.trim_start_matches("http://"), connections).await)
+                best_peer =
+                    best_peer.max(measure(name, &[url.replace("http://", "")], connections).await)
             }
             Err(_) => row(name, "not running: use `cargo xtask bench`"),
         }

@@ -5,12 +5,12 @@ use std::time::Instant;
 use asyncagent_asgi_local::{NewRun, RunContext, Server};
 use asyncagent_core::{Lineage, ThreadId};
 use asyncagent_middleware::{Conversation, Message, Mode};
-use asyncagent_store::SqliteStore;
+use asyncagent_store::{PostgresStore, SqliteStore};
 use futures::future::join_all;
 use serde_json::{Value, json};
 
 use crate::{
-    http::{Connection, scratch, serve},
+    http::{Connection, new_database, scratch, serve},
     median, row, text,
     tools::{call, middleware, server, spec, start},
 };
@@ -23,11 +23,20 @@ async fn on_sqlite(folder: &std::path::Path) -> Server {
         .unwrap()
 }
 
-async fn stored_tasks() {
+async fn stored_tasks(postgres: Option<String>) {
     const EACH: usize = 100;
     let (folder, mut parents) = (scratch(), 0);
+    let (kind, store) =
+        postgres.as_deref().map_or(("SQLite", "store.db"), |url| ("PostgreSQL", url));
     for total in [10_000, 1_000_000] {
-        let server = on_sqlite(folder.path()).await;
+        let server = match &postgres {
+            Some(url) => Server::builder()
+                .store(PostgresStore::open(url).await.unwrap())
+                .start()
+                .await
+                .unwrap(),
+            None => on_sqlite(folder.path()).await,
+        };
         server.register("echo", |run: RunContext| async move { Ok(run.text()) });
         while parents * EACH < total {
             let tasks = (0..10 * EACH).map(async |n| {
@@ -47,10 +56,10 @@ async fn stored_tasks() {
         }
         server.shutdown().await;
 
-        let (mut restarts, mut searches) = (Vec::new(), Vec::new());
+        let (mut restarts, mut searches, mut claims) = (Vec::new(), Vec::new(), Vec::new());
         for round in 0..11 {
             let began = Instant::now();
-            let (mut child, address) = serve(folder.path(), "store.db").await;
+            let (mut child, address) = serve(folder.path(), store).await;
             let mut connection = Connection::open(&address).await;
             connection.send::<Value>("/ok", "").await;
             restarts.push(began.elapsed());
@@ -58,14 +67,34 @@ async fn stored_tasks() {
             let began = Instant::now();
             assert_eq!(connection.send::<Vec<Value>>("/threads/search", &query).await.len(), EACH);
             searches.push(began.elapsed());
+            // The second run is queued behind the first, and found and claimed when that is cancelled.
+            let thread = connection.send::<Value>("/threads", "{}").await["thread_id"].take();
+            let runs = format!("/threads/{}/runs", thread.as_str().unwrap());
+            let mut paths = Vec::new();
+            for graph in ["parked", "echo"] {
+                let run = connection
+                    .send::<Value>(
+                        &runs,
+                        &json!({"assistant_id": graph, "input": "hi"}).to_string(),
+                    )
+                    .await;
+                paths.push(format!("{runs}/{}", run["run_id"].as_str().unwrap()));
+            }
+            let began = Instant::now();
+            connection.send::<Value>(&format!("{}/cancel?wait=1", paths[0]), "{}").await;
+            assert_eq!(
+                connection.send::<Value>(&format!("{}/join", paths[1]), "").await["messages"][2]["content"],
+                "hi"
+            );
+            claims.push(began.elapsed());
             child.kill().await.unwrap();
         }
-        let bytes =
-            std::fs::metadata(folder.path().join("store.db")).unwrap().len() as usize / total;
-        let figures = format!("{:.1?}, {:.1?}, {bytes}", median(restarts), median(searches));
+        let [restart, search, claim] = [restarts, searches, claims].map(median);
         row(
-            format!("With {total} stored tasks: restart, find a supervisor's 100, bytes a task"),
-            figures,
+            format!(
+                "{kind} with {total} tasks: restart, find a supervisor's 100, run a queued run"
+            ),
+            format!("{restart:.1?}, {search:.1?}, {claim:.1?}"),
         );
     }
 }
@@ -174,5 +203,12 @@ pub async fn run() {
     forks_and_results().await;
     long_thread().await;
     running_tasks().await;
-    stored_tasks().await;
+    stored_tasks(None).await;
+}
+
+pub async fn on_postgres() {
+    match new_database().await {
+        Some(url) => stored_tasks(Some(url)).await,
+        None => row("PostgreSQL", "not running: use `cargo xtask bench`"),
+    }
 }

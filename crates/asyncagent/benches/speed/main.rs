@@ -39,4 +39,7 @@ async fn main() {
     if wanted("large") {
         large::run().await;
     }
+    if wanted("postgres") {
+        large::on_postgres().await;
+    }
 }

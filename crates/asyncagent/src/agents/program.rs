@@ -67,7 +67,14 @@ impl Program {
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(stderr).kill_on_drop(true);
         let group = ProcessGroup::around(&mut command)?;
         let child = command.spawn().map_err(|error| {
-            io::Error::other(format!("`{}` can't be started: {error}", self.name()))
+            io::Error::other({
+                let split = if self.args.is_empty() && self.name().to_string().contains(' ') {
+                    ". Give each argument as its own item of `command`"
+                } else {
+                    ""
+                };
+                format!("`{}` can't be started: {error}{split}", self.name())
+            })
         })?;
         Ok((child, group))
     }

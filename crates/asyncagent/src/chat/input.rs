@@ -2,6 +2,7 @@
 
 use std::{
     io::{self, BufRead, IsTerminal},
+    sync::{Arc, Mutex},
     thread,
 };
 
@@ -36,11 +37,16 @@ pub fn open() -> Result<Console> {
     if io::stdin().is_terminal() && io::stdout().is_terminal() {
         let mut editor = DefaultEditor::new()?;
         // A terminal that can't edit lines has no printer, and is read like a pipe.
-        if let Ok(mut printer) = editor.create_external_printer() {
+        if let Ok(printer) = editor.create_external_printer() {
             let columns = editor.dimensions().map_or(80, |(columns, _)| columns.into());
             thread::spawn(move || edit_lines(editor, &sender));
-            let print =
-                Box::new(move |line: &str| drop(printer.print(terminal::harmless(line) + "\n")));
+            let printer = Arc::new(Mutex::new(printer));
+            let print = Box::new(move |line: &str| {
+                let _ = printer
+                    .lock()
+                    .map(|mut printer| printer.print(terminal::harmless(line) + "\n"));
+            });
+            terminal::divert_log(Some(print.clone()));
             return Ok(Console { input, print, columns: Some(columns), mode });
         }
     }

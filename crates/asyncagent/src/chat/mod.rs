@@ -70,6 +70,7 @@ pub async fn run(Options { agent, model, thread, source }: Options) -> Result<Ex
         outcome = chat.converse(input) => outcome.map(|()| if chat.failed { ExitCode::FAILURE } else { ExitCode::SUCCESS }),
         () = stop => Ok(ExitCode::from(130)),
     };
+    terminal::divert_log(None);
     drop(mode);
     let is_unused = server
         .thread(&thread_id)

@@ -65,6 +65,7 @@ fn choose<'a>(mut tasks: Vec<&'a TaskView>, part: &str, kind: &str) -> Result<&'
         [task] => Ok(task),
         [] if part.is_empty() => bail!("no task is {kind}"),
         [] => bail!("no {kind} task has `{part}` in its id: see /tasks"),
+        _ if part.is_empty() => bail!("{} tasks are {kind}: give an id, from /tasks", tasks.len()),
         _ => bail!("that fits {} {kind} tasks: give more of the id, from /tasks", tasks.len()),
     }
 }

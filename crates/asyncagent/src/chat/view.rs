@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use asyncagent_asgi_local::{RunQuery, Server, Thread};
-use asyncagent_core::{Message, Role, Status, ThreadId};
+use asyncagent_core::{Message, Role, Status, ThreadId, Unanswered};
 use asyncagent_middleware::{TaskMetadata, is_notice, is_roster};
 
 use super::input::Printer;
@@ -147,6 +147,14 @@ impl View {
                 if !rest.trim().is_empty() {
                     (self.print)(rest.trim_end());
                 }
+                if self.columns.is_some()
+                    && message.tool_calls.iter().any(|call| call.name.starts_with("wait_"))
+                {
+                    (self.print)("  Waiting for tasks. Type anything to go on.");
+                }
+            }
+            Role::Tool if Unanswered::Interrupted.marks(message) => {
+                (self.print)(&format!("  [{}] interrupted", message.name().unwrap_or("tool")));
             }
             Role::Tool if message.is_error() || tasks.is_empty() => {
                 (self.print)(&format!(
@@ -165,7 +173,19 @@ impl View {
                 }
             }
             _ if is_notice(message) && !is_roster(message) => {
-                tasks.iter().for_each(|task| (self.print)(&format!("  [notice] {}", line(task))));
+                // The model may not pass on why a task failed.
+                let errors = text
+                    .split("</async_task_notice>")
+                    .map(|outcome| outcome.split_once("<error>")?.1.split("</error>").next());
+                for (task, error) in tasks.iter().zip(errors) {
+                    let error = error.map(|error| {
+                        error.replace("&lt;", "<").replace("&gt;", ">").replace("&amp;", "&")
+                    });
+                    let why = error
+                        .map(|error| format!(" ({})", one_line(&error, 200)))
+                        .unwrap_or_default();
+                    (self.print)(&format!("  [notice] {}{why}", line(task)));
+                }
             }
             _ => {}
         }

@@ -85,7 +85,20 @@ impl Document {
 
     pub fn deserialize<T: DeserializeOwned>(&self) -> Result<T> {
         let located = |error: toml::de::Error| {
-            self.at(error.span().map_or(0, |span| span.start), reword(error.message()))
+            let offset = error.span().map_or(0, |span| span.start);
+            let line = self.text[..self.text.floor_char_boundary(offset)]
+                .rfind('\n')
+                .map_or(0, |end| end + 1);
+            let odd = self.text[line..]
+                .lines()
+                .next()
+                .is_some_and(|line| line.contains(['\u{a0}', '“', '”', '‘', '’']));
+            let hint = if odd {
+                ". The line has a no-break space or a curly quote: retype it"
+            } else {
+                ""
+            };
+            self.at(offset, reword(error.message()) + hint)
         };
         let (mut root, errors) = DeTable::parse_recoverable(&self.text);
         // The later ones tend to follow from the earliest.
@@ -157,10 +170,24 @@ fn expand(mut text: &str) -> Result<String, String> {
 
 /// Takes values out of one of serde's messages, and puts a suggestion in.
 fn reword(message: &str) -> String {
+    let plain_words = [
+        ("a sequence", "a list, such as [\"one\", \"two\"]"),
+        ("a map", "a table, such as { name = \"value\" }"),
+        ("struct EchoConfig", "a table, such as {}"),
+        ("a duration", "a duration with a unit, such as \"10m\""),
+        ("a nonzero usize", "a whole number, 1 or more"),
+        ("usize", "a whole number, without quotes"),
+        ("u32", "a whole number, without quotes"),
+        ("u64", "a whole number, without quotes"),
+    ];
+    let plainly = |(theirs, ours): &(&str, &str)| {
+        Some(format!("{}expected {ours}", message.strip_suffix(theirs)?.strip_suffix("expected ")?))
+    };
+    let message = plain_words.iter().find_map(plainly).unwrap_or(message.into());
     if let Some((start, rest)) = message.split_once(" string \"")
-        && let Some((_, expected)) = rest.rsplit_once("\", ")
+        && let Some((_, expected)) = rest.rsplit_once("\", expected ")
     {
-        return format!("{start} a string, {expected}");
+        return format!("{start} a string, expected {expected}");
     }
     let message = message
         .replace("unknown field", "unknown key")

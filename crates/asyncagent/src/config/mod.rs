@@ -131,6 +131,10 @@ pub struct ServerConfig {
     pub allow_private_webhooks: bool,
     #[serde(default)]
     pub allow_origins: Vec<String>,
+    #[serde(default)]
+    pub other_graphs: Vec<String>,
+    #[serde(default, with = "humantime_serde")]
+    pub lease: Option<Duration>,
 }
 
 impl Config {
@@ -218,7 +222,10 @@ impl Config {
         for (name, spec) in &self.subagents {
             spec.validate().map_err(|error| self.spec_mistake(error))?;
             let graph = &spec.graph_id;
-            if spec.url.is_none() && !self.agents.contains_key(graph) {
+            if spec.url.is_none()
+                && !self.agents.contains_key(graph)
+                && !self.server.other_graphs.contains(graph)
+            {
                 let problem = format!(
                     "no agent is called `{graph}`: add `[agents.{graph}]` or a `url`{}",
                     or_use(self.agents.keys())

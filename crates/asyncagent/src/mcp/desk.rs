@@ -22,7 +22,7 @@ pub struct Desk {
 
 /// Takes a conversation for as long as the file stays open. `None` if another process has it.
 fn try_lock(store: &Path, id: &str) -> Result<Option<File>> {
-    let mut folder = store.canonicalize()?.into_os_string();
+    let mut folder = store.as_os_str().to_owned();
     folder.push("-hosts");
     fs::create_dir_all(&folder)?;
     let file = File::create(
@@ -75,6 +75,7 @@ impl Desk {
         }
         let mut conversation = subagents.conversation(id);
         conversation.tasks = saved_tasks(subagents, &server.state(&thread).await?)?;
+        let needs_roster = conversation.tasks.live() > 0;
         // The last call may have been cut off after its launch was sent.
         let last = server
             .messages(&thread.id, thread.message_count.saturating_sub(1)..thread.message_count)
@@ -84,7 +85,7 @@ impl Desk {
             server: server.clone(),
             subagents: subagents.clone(),
             conversation,
-            needs_roster: true,
+            needs_roster,
             _lock: lock,
         };
         desk.save(subagents.settle(&desk.conversation).await).await?;

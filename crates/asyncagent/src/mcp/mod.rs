@@ -60,7 +60,7 @@ pub async fn run(Options { thread, source }: Options) -> Result<()> {
     let subagents = agents::middleware(&config, &names, &server)?;
     agents::register(&config, &server).await?;
 
-    let store = source.is_durable().then(|| source.store_path()).transpose()?;
+    let store = source.is_durable().then(|| source.local_name()).transpose()?;
     let handler =
         Handler { server: server.clone(), subagents, store, thread, desk: OnceCell::new() };
     let serve =

@@ -1,0 +1,136 @@
+//! Connections, and the schema. No error here quotes the URL.
+
+use std::time::Duration;
+
+use asyncagent_core::Uuid;
+use deadpool_postgres::{Manager, Object, Pool, Runtime};
+use percent_encoding::percent_decode_str;
+use serde::de::DeserializeOwned;
+use tokio_postgres::{Config, Row, types::ToSql};
+use tokio_postgres_rustls::MakeRustlsConnect;
+
+use super::tls;
+use crate::rows::{Result, parse};
+
+/// Step `n` takes the schema from version `n` to `n + 1`. A released step is never edited.
+const MIGRATIONS: [&str; 1] = [include_str!("1.sql")];
+const POOL_SIZE: usize = 8;
+const PATIENCE: Duration = Duration::from_secs(5);
+
+pub type Params<'a> = &'a [&'a (dyn ToSql + Sync)];
+
+/// Text as an index key. An index entry has a size limit, so long text is hashed.
+pub fn key(text: &str) -> Vec<u8> {
+    match text.len() {
+        ..=256 => text.into(),
+        _ => [&[0xff][..], Uuid::new_v5(&Uuid::nil(), text.as_bytes()).as_bytes()].concat(),
+    }
+}
+
+pub async fn query(client: &Object, sql: &str, params: Params<'_>) -> Result<Vec<Row>> {
+    Ok(client.query(&client.prepare_cached(sql).await?, params).await?)
+}
+
+pub struct Database {
+    pool: Pool,
+    pub config: Config,
+    pub tls: MakeRustlsConnect,
+}
+
+impl Database {
+    pub fn new(url: &str, lease: Duration) -> Result<Self> {
+        let (address, options) = url.split_once('?').unwrap_or((url, ""));
+        let (ours, theirs): (Vec<_>, Vec<_>) = options.split('&').partition(|option| {
+            option.starts_with("sslmode=") || option.starts_with("sslrootcert=")
+        });
+        let setting = |name: &str, variable| {
+            let given = ours.iter().rev().find_map(|option| option.strip_prefix(name));
+            given
+                .map(|value| percent_decode_str(value).decode_utf8_lossy().into_owned())
+                .or_else(|| std::env::var(variable).ok())
+        };
+        let (mode, tls) = tls::connector(
+            setting("sslmode=", "PGSSLMODE").as_deref(),
+            setting("sslrootcert=", "PGSSLROOTCERT").as_deref(),
+        )?;
+
+        const BAD_URL: &str = "the URL isn't valid: write it as postgresql://USER:PASSWORD@HOST:PORT/DATABASE, with any of / ? # @ in the password percent-encoded";
+        let mut config: Config =
+            format!("{address}?{}", theirs.join("&")).parse().map_err(|_| BAD_URL)?;
+        // Part of a password would otherwise be taken for a host or a database, and be shown as one.
+        if address.matches('@').count() > 1
+            || config.get_dbname().is_some_and(|name| name.contains('@'))
+        {
+            return Err(BAD_URL.into());
+        }
+        if let Some(password) =
+            std::env::var("PGPASSWORD").ok().filter(|_| config.get_password().is_none())
+        {
+            config.password(password);
+        }
+        // A node that is paused inside a transaction must let go of its locks before its lease ends.
+        let given = config.get_options().unwrap_or_default();
+        let options = format!(
+            "-c idle_in_transaction_session_timeout={} -c jit=off {given}",
+            (lease / 2).as_millis()
+        );
+        config
+            .ssl_mode(mode)
+            .options(options)
+            .keepalives_idle(PATIENCE)
+            .keepalives_interval(PATIENCE)
+            .tcp_user_timeout(PATIENCE * 3);
+
+        let builder = Pool::builder(Manager::new(config.clone(), tls.clone()))
+            .max_size(POOL_SIZE)
+            .runtime(Runtime::Tokio1);
+        let pool =
+            builder.create_timeout(Some(PATIENCE)).wait_timeout(Some(PATIENCE * 2)).build()?;
+        Ok(Self { pool, config, tls })
+    }
+
+    pub async fn client(&self) -> Result<Object> {
+        Ok(self.pool.get().await?)
+    }
+
+    pub async fn query(&self, sql: &str, params: Params<'_>) -> Result<Vec<Row>> {
+        query(&self.client().await?, sql, params).await
+    }
+
+    /// The JSON in each row's first column.
+    pub async fn values<T: DeserializeOwned>(
+        &self,
+        sql: &str,
+        params: Params<'_>,
+    ) -> Result<Vec<T>> {
+        self.query(sql, params).await?.iter().map(|row| parse(row.try_get(0)?)).collect()
+    }
+
+    pub async fn migrate(&self) -> Result<()> {
+        let mut client = self.client().await?;
+        let transaction = client.transaction().await?;
+        // Nodes that start together take turns.
+        let prepare = "SELECT pg_advisory_xact_lock(1634951527, 0); CREATE TABLE IF NOT EXISTS asyncagent_versions (version integer PRIMARY KEY)";
+        transaction.batch_execute(prepare).await?;
+        let version: i32 = transaction
+            .query_one("SELECT coalesce(max(version), 0) FROM asyncagent_versions", &[])
+            .await?
+            .get(0);
+        let steps = MIGRATIONS.get(version as usize..).ok_or_else(|| {
+            format!(
+                "it has format {version}, and this release reads up to {}: upgrade asyncagent",
+                MIGRATIONS.len()
+            )
+        })?;
+        for (next, step) in (version + 1..).zip(steps) {
+            transaction
+                .batch_execute(&format!("{step} INSERT INTO asyncagent_versions VALUES ({next})"))
+                .await?;
+        }
+        Ok(transaction.commit().await?)
+    }
+
+    pub fn close(&self) {
+        self.pool.close();
+    }
+}

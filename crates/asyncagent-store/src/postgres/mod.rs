@@ -1,0 +1,307 @@
+mod database;
+mod presence;
+mod read;
+mod tls;
+mod write;
+
+use std::{ops::Range, sync::Arc, time::Duration};
+
+use asyncagent_asgi_local::{
+    Run, RunQuery, ServerError, Thread, ThreadQuery,
+    store::{Change, Delivery, ForeignChanges, Need, NodeId, Op, Store, StoreError},
+};
+use asyncagent_core::{JsonMap, Message, RunId, ThreadId, Timestamp, async_trait, clock};
+use database::{Database, key};
+use deadpool_postgres::Object;
+use presence::Presence;
+use serde_json::Value;
+use tokio::task::JoinHandle;
+
+use crate::rows::{Result, failure, nanoseconds, parse};
+
+/// Threads in PostgreSQL, for any number of nodes. Its tables are named `asyncagent_*`.
+pub struct PostgresStore {
+    database: Arc<Database>,
+    node: NodeId,
+    lease: Duration,
+    presence: Arc<Presence>,
+    attending: JoinHandle<()>,
+}
+
+/// A connection inside a transaction. Dropped before its commit, it is closed, which rolls back.
+struct Transaction(Option<Object>);
+
+impl Drop for Transaction {
+    fn drop(&mut self) {
+        drop(self.0.take().map(Object::take));
+    }
+}
+
+impl PostgresStore {
+    /// How long a silent node keeps its runs, unless it is given another lease.
+    pub const LEASE: Duration = Duration::from_secs(15);
+
+    /// Connects to a `postgresql://` URL, and creates or updates the tables.
+    pub async fn open(url: &str) -> Result<Self, StoreError> {
+        Self::open_with_lease(url, Self::LEASE).await
+    }
+
+    /// The same, with a lease of at least a second.
+    pub async fn open_with_lease(url: &str, lease: Duration) -> Result<Self, StoreError> {
+        let (node, lease, presence) =
+            (NodeId::new_v4(), lease.max(Duration::from_secs(1)), Arc::<Presence>::default());
+        let database = Arc::new(Database::new(url, lease).map_err(failure)?);
+        let join = async {
+            database.migrate().await?;
+            database
+                .query("DELETE FROM asyncagent_nodes WHERE expires < now() - interval '1 day'", &[])
+                .await?;
+            database
+                .query(presence::RENEW, &[&&node.as_bytes()[..], &lease.as_secs_f64(), &"[]"])
+                .await
+        };
+        join.await.map_err(failure)?;
+        let attending =
+            tokio::spawn(presence::attend_forever(database.clone(), presence.clone(), node, lease));
+        Ok(Self { database, node, lease, presence, attending })
+    }
+
+    async fn in_transaction<T>(
+        &self,
+        work: impl AsyncFnOnce(&Object) -> Result<T>,
+    ) -> Result<T, StoreError> {
+        let mut transaction = Transaction(None);
+        let client = transaction.0.insert(self.database.client().await.map_err(failure)?);
+        client
+            .batch_execute("BEGIN ISOLATION LEVEL READ COMMITTED")
+            .await
+            .map_err(|error| failure(error.into()))?;
+        let outcome = work(client).await.map_err(failure)?;
+        if let Err(error) = client.batch_execute("COMMIT").await {
+            self.presence.push(None);
+            return Err(StoreError { in_doubt: true, ..failure(error.into()) });
+        }
+        transaction.0.take();
+        Ok(outcome)
+    }
+
+    /// Adds whole threads, each as [`Change::whole`] gives it, unless they are here already.
+    /// Returns how many it added.
+    pub async fn import(&self, threads: &[Change]) -> Result<usize, StoreError> {
+        let ids =
+            threads.iter().filter_map(|change| Some(change.thread.as_ref()?.id.clone())).collect();
+        let present =
+            self.search(&ThreadQuery { ids: Some(ids), ..ThreadQuery::default() }).await?;
+        let (mut writes, mut added) = (write::Writes::default(), 0);
+        for change in threads {
+            let id = change
+                .thread
+                .as_ref()
+                .map(|thread| &thread.id)
+                .filter(|id| present.iter().all(|thread| thread.id != **id));
+            if let Some(id) = id {
+                writes.add(id, change).map_err(failure)?;
+                added += 1;
+            }
+        }
+        self.in_transaction(async |client| writes.store(client, self.node, clock::now()).await)
+            .await?;
+        Ok(added)
+    }
+
+    /// Adds webhooks, due at once, unless they are here already.
+    pub async fn import_webhooks(&self, deliveries: &[Delivery]) -> Result<(), StoreError> {
+        for Delivery { id, run, attempts } in deliveries {
+            let delivery =
+                serde_json::to_string(&(id, run)).map_err(|error| failure(error.into()))?;
+            let sql =
+                "INSERT INTO asyncagent_webhooks VALUES ($1, 0, $2, $3) ON CONFLICT DO NOTHING";
+            self.database
+                .query(sql, &[&key(id), &i64::from(*attempts), &delivery])
+                .await
+                .map_err(failure)?;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for PostgresStore {
+    fn drop(&mut self) {
+        self.attending.abort();
+    }
+}
+
+#[async_trait]
+impl Store for PostgresStore {
+    fn node(&self) -> NodeId {
+        self.node
+    }
+
+    async fn commit(
+        &self,
+        batch: Vec<(ThreadId, Op)>,
+        now: Timestamp,
+    ) -> Result<Vec<Result<Change, ServerError>>, StoreError> {
+        let node = self.node;
+        self.in_transaction(async move |client| write::apply(client, node, batch, now).await).await
+    }
+
+    async fn thread(&self, id: &ThreadId) -> Result<Option<Arc<Thread>>, StoreError> {
+        let sql = "SELECT thread FROM asyncagent_threads WHERE id = $1";
+        Ok(self.database.values(sql, &[&key(id.as_str())]).await.map_err(failure)?.pop())
+    }
+
+    async fn run(
+        &self,
+        thread: Option<&ThreadId>,
+        id: &RunId,
+    ) -> Result<Option<Arc<Run>>, StoreError> {
+        let runs: Vec<Arc<Run>> = self
+            .database
+            .values("SELECT run FROM asyncagent_runs WHERE id = $1", &[&key(id.as_str())])
+            .await
+            .map_err(failure)?;
+        Ok(runs.into_iter().find(|run| thread.is_none_or(|thread| run.thread_id == *thread)))
+    }
+
+    async fn runs(&self, query: &RunQuery) -> Result<Vec<Arc<Run>>, StoreError> {
+        read::runs(&self.database, query).await.map_err(failure)
+    }
+
+    async fn messages(
+        &self,
+        id: &ThreadId,
+        range: Range<usize>,
+    ) -> Result<Vec<Message>, StoreError> {
+        let [from, to] =
+            [range.start, range.end].map(|position| i64::try_from(position).unwrap_or(i64::MAX));
+        let sql = "SELECT message FROM asyncagent_messages WHERE thread = $1 AND position >= $2 AND position < $3 ORDER BY position";
+        self.database.values(sql, &[&key(id.as_str()), &from, &to]).await.map_err(failure)
+    }
+
+    async fn state(&self, id: &ThreadId) -> Result<JsonMap, StoreError> {
+        let sql = "SELECT entry FROM asyncagent_state WHERE thread = $1";
+        let mut state = JsonMap::new();
+        for (key, entry, value) in self
+            .database
+            .values::<(String, String, Value)>(sql, &[&key(id.as_str())])
+            .await
+            .map_err(failure)?
+        {
+            state.entry(key).or_insert_with(|| JsonMap::new().into())[entry] = value;
+        }
+        Ok(state)
+    }
+
+    async fn search(&self, query: &ThreadQuery) -> Result<Vec<Arc<Thread>>, StoreError> {
+        read::search(&self.database, query).await.map_err(failure)
+    }
+
+    async fn count(&self, query: &ThreadQuery) -> Result<usize, StoreError> {
+        read::count(&self.database, query).await.map_err(failure)
+    }
+
+    async fn unclaimed(
+        &self,
+        graph_id: &str,
+        need: Need,
+        limit: usize,
+    ) -> Result<Vec<Arc<Thread>>, StoreError> {
+        let sql = "SELECT thread FROM asyncagent_threads WHERE unmet_graph = $1 AND unmet_need = $2 ORDER BY updated LIMIT $3";
+        let limit = i64::try_from(limit).unwrap_or(i64::MAX);
+        self.database.values(sql, &[&key(graph_id), &(need as i64), &limit]).await.map_err(failure)
+    }
+
+    async fn abandoned(&self) -> Result<Vec<Arc<Thread>>, StoreError> {
+        // After a restart of the database every lease looks expired, so nodes get one to renew in.
+        let sql = "WITH RECURSIVE holders (node) AS (
+                       SELECT (SELECT claimed_by FROM asyncagent_threads WHERE claimed_by IS NOT NULL ORDER BY 1 LIMIT 1)
+                       UNION ALL
+                       SELECT (SELECT claimed_by FROM asyncagent_threads WHERE claimed_by > node ORDER BY 1 LIMIT 1)
+                       FROM holders WHERE node IS NOT NULL)
+                   SELECT thread FROM asyncagent_threads WHERE claimed_by = ANY(ARRAY(
+                       SELECT node FROM holders WHERE node != $1 AND NOT EXISTS (
+                           SELECT FROM asyncagent_nodes WHERE id = node AND NOT closed
+                           AND greatest(expires, pg_postmaster_start_time() + make_interval(secs => $2)) > clock_timestamp())))";
+        self.database
+            .values(sql, &[&&self.node.as_bytes()[..], &self.lease.as_secs_f64()])
+            .await
+            .map_err(failure)
+    }
+
+    async fn take_webhooks(
+        &self,
+        now: Timestamp,
+        until: Timestamp,
+        limit: usize,
+    ) -> Result<(Vec<Delivery>, Option<Timestamp>), StoreError> {
+        let take = async {
+            let sql = "UPDATE asyncagent_webhooks SET due = $1, attempts = attempts + 1 WHERE slot = ANY(ARRAY(
+                           SELECT slot FROM asyncagent_webhooks WHERE due <= $2 ORDER BY due LIMIT $3 FOR UPDATE SKIP LOCKED))
+                       RETURNING delivery, attempts";
+            let mut taken = Vec::new();
+            for row in self
+                .database
+                .query(sql, &[&nanoseconds(until), &nanoseconds(now), &i64::try_from(limit)?])
+                .await?
+            {
+                let (id, run) = parse(row.try_get(0)?)?;
+                taken.push(Delivery { id, run, attempts: row.get::<_, i64>(1).try_into()? });
+            }
+            let due: Option<i64> =
+                self.database.query("SELECT min(due) FROM asyncagent_webhooks", &[]).await?[0]
+                    .get(0);
+            Ok((taken, due.map(|due| Timestamp::from_nanosecond(due.into())).transpose()?))
+        };
+        take.await.map_err(failure)
+    }
+
+    async fn settle_webhook(
+        &self,
+        id: &str,
+        retry_at: Option<(Timestamp, u32)>,
+    ) -> Result<(), StoreError> {
+        let settled = match retry_at {
+            Some((due, attempts)) => {
+                let sql = "UPDATE asyncagent_webhooks SET due = $2, attempts = $3 WHERE slot = $1";
+                self.database.query(sql, &[&key(id), &nanoseconds(due), &i64::from(attempts)]).await
+            }
+            None => {
+                self.database
+                    .query("DELETE FROM asyncagent_webhooks WHERE slot = $1", &[&key(id)])
+                    .await
+            }
+        };
+        settled.map(drop).map_err(failure)
+    }
+
+    fn announce(&self, graph_id: &str) {
+        self.presence.graphs.send_if_modified(|graphs| graphs.insert(graph_id.into()));
+    }
+
+    async fn announced(&self) -> Result<Vec<String>, StoreError> {
+        let sql = "SELECT DISTINCT graphs FROM asyncagent_nodes WHERE expires > now() - interval '1 hour'";
+        Ok(self.database.values::<Vec<String>>(sql, &[]).await.map_err(failure)?.concat())
+    }
+
+    fn sweep_interval(&self) -> Option<Duration> {
+        Some((self.lease / 4).min(Duration::from_secs(1)))
+    }
+
+    async fn foreign_changes(&self) -> ForeignChanges {
+        self.presence.next().await
+    }
+
+    async fn close(&self) {
+        self.attending.abort();
+        // If this fails, the lease runs out by itself.
+        let _ = self
+            .database
+            .query(
+                "UPDATE asyncagent_nodes SET expires = now(), closed = true WHERE id = $1",
+                &[&&self.node.as_bytes()[..]],
+            )
+            .await;
+        self.database.close();
+    }
+}

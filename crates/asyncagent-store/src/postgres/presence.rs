@@ -1,0 +1,120 @@
+//! A node's lease, and its ear for the other nodes' writes.
+
+use std::{collections::BTreeSet, future::poll_fn, sync::Arc, time::Duration};
+
+use asyncagent_asgi_local::store::{ForeignChanges, NodeId};
+use asyncagent_core::ThreadId;
+use parking_lot::Mutex;
+use serde_json::json;
+use tokio::{
+    sync::{Notify, watch},
+    time::{sleep, timeout},
+};
+use tokio_postgres::AsyncMessage;
+
+use super::database::Database;
+use crate::rows::Result;
+
+/// Past this many changed threads, looking at everything again is cheaper.
+const MAX_FOREIGN: usize = 16_384;
+
+/// The notifications for a write: `[node, ids]`, each under PostgreSQL's limit of 8,000 bytes.
+pub fn news(node: NodeId, threads: &BTreeSet<ThreadId>) -> Vec<String> {
+    let ids: Vec<_> = threads.iter().collect();
+    let fitting = |ids| Some(json!([node, ids]).to_string()).filter(|news| news.len() < 7_900);
+    ids.chunks(100)
+        .map(|ids| fitting(ids).unwrap_or_else(|| json!([node, null]).to_string()))
+        .collect()
+}
+
+#[derive(Default)]
+pub struct Presence {
+    changes: Mutex<Option<ForeignChanges>>,
+    arrived: Notify,
+    /// What this node hosts, which goes out with each renewal.
+    pub graphs: watch::Sender<BTreeSet<String>>,
+}
+
+impl Presence {
+    /// `None` means that anything may have changed.
+    pub fn push(&self, ids: Option<Vec<ThreadId>>) {
+        let mut changes = self.changes.lock();
+        *changes = Some(match (changes.take(), ids) {
+            (None, Some(ids)) => ForeignChanges::Threads(ids),
+            (Some(ForeignChanges::Threads(mut known)), Some(ids)) if known.len() < MAX_FOREIGN => {
+                known.extend(ids);
+                ForeignChanges::Threads(known)
+            }
+            _ => ForeignChanges::Unknown,
+        });
+        self.arrived.notify_one();
+    }
+
+    pub async fn next(&self) -> ForeignChanges {
+        loop {
+            if let Some(changes) = self.changes.lock().take() {
+                return changes;
+            }
+            self.arrived.notified().await;
+        }
+    }
+}
+
+pub const RENEW: &str = "INSERT INTO asyncagent_nodes VALUES ($1, clock_timestamp() + make_interval(secs => $2), $3)
+                         ON CONFLICT (id) DO UPDATE SET expires = excluded.expires, graphs = excluded.graphs";
+
+/// Listens and renews on one connection, so that a lease that holds also means that no news was missed.
+pub async fn attend_forever(
+    database: Arc<Database>,
+    presence: Arc<Presence>,
+    node: NodeId,
+    lease: Duration,
+) {
+    loop {
+        let Err(error) = attend(&database, &presence, node, lease).await;
+        tracing::warn!(error = crate::rows::failure(error).cause, "the database can't be reached");
+        sleep(Duration::from_millis(250)).await;
+    }
+}
+
+async fn attend(
+    database: &Database,
+    presence: &Presence,
+    node: NodeId,
+    lease: Duration,
+) -> Result<std::convert::Infallible> {
+    let (client, mut connection) =
+        timeout(lease, database.config.connect(database.tls.clone())).await??;
+    let listen = async {
+        loop {
+            if let AsyncMessage::Notification(news) =
+                poll_fn(|context| connection.poll_message(context))
+                    .await
+                    .ok_or("it closed the connection")??
+            {
+                match serde_json::from_str::<(NodeId, Option<Vec<ThreadId>>)>(news.payload()) {
+                    Ok((from, ids)) if from != node => presence.push(ids),
+                    _ => {}
+                }
+            }
+        }
+    };
+    let renew = async {
+        timeout(lease, client.batch_execute("LISTEN asyncagent")).await??;
+        presence.push(None);
+        let mut graphs = presence.graphs.subscribe();
+        loop {
+            let hosted = json!(*graphs.borrow_and_update()).to_string();
+            timeout(
+                lease / 2,
+                client.execute(RENEW, &[&&node.as_bytes()[..], &lease.as_secs_f64(), &hosted]),
+            )
+            .await??;
+            let _ = timeout(lease / 4, graphs.changed()).await;
+        }
+    };
+    tokio::select! {
+        failed = listen => failed,
+        failed = renew => failed,
+    }
+}

@@ -1,0 +1,128 @@
+use std::sync::Arc;
+
+use asyncagent_asgi_local::{Run, RunQuery, SortBy, Thread, ThreadQuery};
+use futures::{TryStreamExt, pin_mut};
+use serde::de::DeserializeOwned;
+
+use super::database::{Database, Params, key};
+use crate::rows::{Result, narrowing, parse};
+
+/// Rows that `keep` keeps, after `skip` of them. `exact` says that it keeps all, so SQL can page.
+async fn page<T: DeserializeOwned>(
+    database: &Database,
+    (sql, params): (&str, Params<'_>),
+    (mut skip, limit): (usize, Option<usize>),
+    exact: bool,
+    mut keep: impl FnMut(&T) -> bool,
+) -> Result<Vec<T>> {
+    let mut client = database.client().await?;
+    let bound = |count: usize| count.min(i64::MAX as usize);
+    if exact {
+        let sql =
+            format!("{sql} OFFSET {} LIMIT {}", bound(skip), bound(limit.unwrap_or(usize::MAX)));
+        return client
+            .query(&sql, params)
+            .await?
+            .iter()
+            .map(|row| parse(row.try_get(0)?))
+            .collect();
+    }
+    let transaction = client.transaction().await?;
+    let (portal, mut found) = (transaction.bind(sql, params).await?, Vec::new());
+    loop {
+        let (rows, mut count) = (transaction.query_portal_raw(&portal, 1000).await?, 0);
+        pin_mut!(rows);
+        while let Some(row) = rows.try_next().await? {
+            count += 1;
+            match parse(row.try_get(0)?)? {
+                value if Some(found.len()) == limit || !keep(&value) => {}
+                value if skip == 0 => found.push(value),
+                _ => skip -= 1,
+            }
+        }
+        if count < 1000 || Some(found.len()) == limit {
+            return Ok(found);
+        }
+    }
+}
+
+pub async fn runs(database: &Database, query: &RunQuery) -> Result<Vec<Arc<Run>>> {
+    let exact = query.graph_id.is_none() && query.statuses.is_none() && query.metadata.is_empty();
+    let (window, keep) = ((query.offset, query.limit), |run: &Arc<Run>| query.matches(run));
+    let Some(id) = &query.thread_id else {
+        return page(
+            database,
+            ("SELECT run FROM asyncagent_runs ORDER BY id DESC", &[]),
+            window,
+            exact,
+            keep,
+        )
+        .await;
+    };
+    let sql = "SELECT run FROM asyncagent_runs WHERE thread = $1 ORDER BY number DESC";
+    page(database, (sql, &[&key(id.as_str())]), window, exact, keep).await
+}
+
+/// The threads that the query names by id or by parent, if it does.
+async fn named(database: &Database, query: &ThreadQuery) -> Result<Option<Vec<Arc<Thread>>>> {
+    Ok(Some(match (&query.ids, query.parent()) {
+        (Some(ids), _) => {
+            let ids: Vec<_> = ids.iter().map(|id| key(id.as_str())).collect();
+            database
+                .values("SELECT thread FROM asyncagent_threads WHERE id = ANY($1)", &[&ids])
+                .await?
+        }
+        (None, Some(parent)) => {
+            database
+                .values("SELECT thread FROM asyncagent_threads WHERE parent = $1", &[&key(parent)])
+                .await?
+        }
+        (None, None) => return Ok(None),
+    }))
+}
+
+pub async fn search(database: &Database, query: &ThreadQuery) -> Result<Vec<Arc<Thread>>> {
+    if let Some(threads) = named(database, query).await? {
+        return Ok(query.page(threads.into_iter()));
+    }
+    let column = match query.sort_by {
+        SortBy::UpdatedAt => "updated",
+        SortBy::CreatedAt => "created",
+        SortBy::Id => "id",
+    };
+    let direction = if query.ascending { "ASC" } else { "DESC" };
+    let sql = format!(
+        "SELECT thread FROM asyncagent_threads WHERE {} ORDER BY {column} {direction}",
+        narrowing(query, "updated")
+    );
+    page(
+        database,
+        (&sql, &[]),
+        (query.offset, query.limit),
+        query.metadata.is_empty(),
+        |thread: &Arc<Thread>| query.matches(thread),
+    )
+    .await
+}
+
+pub async fn count(database: &Database, query: &ThreadQuery) -> Result<usize> {
+    if let Some(threads) = named(database, query).await? {
+        return Ok(query.count(threads.into_iter()));
+    }
+    let from = format!("FROM asyncagent_threads WHERE {}", narrowing(query, "updated"));
+    if query.metadata.is_empty() {
+        return Ok(database
+            .client()
+            .await?
+            .query_one(&format!("SELECT count(*) {from}"), &[])
+            .await?
+            .get::<_, i64>(0) as usize);
+    }
+    let mut count = 0;
+    let tally = |thread: &Thread| {
+        count += usize::from(query.matches(thread));
+        false
+    };
+    page(database, (&format!("SELECT thread {from}"), &[]), (0, None), false, tally).await?;
+    Ok(count)
+}
