@@ -32,12 +32,13 @@ pub async fn run(turn: &Turn<'_>, args: &Args<'_>, later: &[Call<'_>]) -> Result
         // Even a task that looks finished may have been given a run that we haven't heard of.
         _ => task.cancel().await,
     };
-    let mut snapshot = task.snapshot();
+    let (mut snapshot, mut caveats) = (task.snapshot(), Vec::new());
     for outcome in snapshot
         .news()
         .filter(|outcome| outcome.seen.status == Status::Cancelled)
         .collect::<Vec<_>>()
     {
+        caveats.extend(outcome.seen.error.as_deref().map(|text| shorten(text, 300).into_owned()));
         snapshot.mark_reported(&outcome);
     }
     let note = match (&stopped, snapshot.record.status()) {
@@ -48,5 +49,6 @@ pub async fn run(turn: &Turn<'_>, args: &Args<'_>, later: &[Call<'_>]) -> Result
             shorten(&why.to_string(), 300)
         ),
     };
-    reply(snapshot, stopped.is_ok(), note)
+    caveats.insert(0, note);
+    reply(snapshot, stopped.is_ok(), caveats.join(" "))
 }

@@ -91,6 +91,8 @@ pub struct Knowledge {
     pub sending: bool,
     /// Queued follow-ups that certainly haven't been sent.
     pub untried: BTreeSet<Uuid>,
+    /// Queued follow-ups that may have been sent, by a client that can't look them up.
+    pub untraceable: BTreeSet<Uuid>,
     /// The run that is being stopped for passing its deadline, and the text that says so.
     pub overdue: Option<(Uuid, String)>,
     /// Whether the server took the last cancel. Some go on showing a question afterwards.
@@ -107,9 +109,14 @@ impl Knowledge {
         let never_sent =
             record.runs().iter().filter(|run| run.run_id.is_none() && run.status.is_terminal());
         let seen = never_sent.map(|run| {
-            let what = run.unsent.as_ref().map_or(&record.description, |(_, text)| text);
-            let failure =
-                Observation::failure(format!("No server confirmed that this was sent: {what}"));
+            let what = match &run.unsent {
+                Some((_, text)) => text,
+                None if run.number == 0 => &*record.description,
+                None => "a follow-up",
+            };
+            let failure = Observation::failure(format!(
+                "It is unknown whether this reached a server: {what}"
+            ));
             (run.key, Arc::new(with_status(failure, &run.status)))
         });
         let snapshot = Snapshot { seen: seen.collect(), record, stale: None };
@@ -117,6 +124,7 @@ impl Knowledge {
             snapshot,
             sending: false,
             untried: BTreeSet::new(),
+            untraceable: BTreeSet::new(),
             overdue: None,
             cancel_taken: false,
             planned: 0,
@@ -296,10 +304,13 @@ impl Knowledge {
     /// Cancelled follow-ups that were never sent end once the runs before them have.
     pub fn cancel_unsent(&mut self) {
         while let Some(run) = self.record().runs().iter().find(|run| !run.status.is_terminal())
-            && run.unsent.is_some()
+            && let Some((_, text)) = &run.unsent
             && run.cancel_requested
         {
-            self.set(run.key, Observation::new(Status::Cancelled));
+            let mut seen = Observation::new(Status::Cancelled);
+            seen.error = (self.untraceable.contains(&run.key))
+                .then(|| format!("It is unknown whether this follow-up had already run: {text}"));
+            self.set(run.key, seen);
         }
     }
 }

@@ -239,7 +239,10 @@ impl Task {
         });
         for key in held {
             match self.confirm_if_sent(key).await {
-                Ok(_) | Err(ClientError::Unsupported(_)) => {}
+                Ok(_) => {}
+                Err(ClientError::Unsupported(_)) => {
+                    self.knowledge.lock().untraceable.insert(key);
+                }
                 Err(error) => return Err(error),
             }
         }
