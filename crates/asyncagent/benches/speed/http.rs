@@ -11,7 +11,7 @@ use futures::future::join_all;
 use http_body_util::BodyExt;
 use hyper::{Request, client::conn::http1};
 use serde::{Deserialize, de::DeserializeOwned};
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::{
     io::{AsyncBufReadExt, BufReader},
     net::TcpStream,
@@ -107,6 +107,27 @@ async fn measure(name: &str, address: &[String], connections: &[usize]) -> f64 {
     best.0
 }
 
+/// From a cancel at one node until the node that has the run tells a caller who was waiting.
+async fn cancel_across(owner: &str, other: &str) {
+    let (mut owner, mut other) = (Connection::open(owner).await, Connection::open(other).await);
+    let mut times = Vec::new();
+    for _ in 0..51 {
+        let run: Value = owner.send("/runs", r#"{"assistant_id": "parked", "input": "hi"}"#).await;
+        let [thread, run] = ["thread_id", "run_id"].map(|id| run[id].as_str().unwrap());
+        let [join, cancel] =
+            ["join", "cancel"].map(|verb| format!("/threads/{thread}/runs/{run}/{verb}"));
+        let cancelling = async {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+            let began = Instant::now();
+            other.send::<Value>(&format!("{cancel}?wait=1"), "{}").await;
+            began
+        };
+        let (_, began) = tokio::join!(owner.send::<Value>(&join, ""), cancelling);
+        times.push(began.elapsed());
+    }
+    row("A cancel from another node", format!("{:.1?}", median(times)));
+}
+
 /// Starts the real binary with its defaults, and returns its address.
 pub async fn serve(folder: &Path, store: &str) -> (Child, String) {
     std::fs::write(
@@ -154,6 +175,7 @@ pub async fn run() {
             let (_, addresses): &(Vec<Child>, Vec<String>) = &nodes;
             ours.push((name, measure(name, addresses, &[256]).await));
         }
+        cancel_across(&nodes.1[0], &nodes.1[1]).await;
     }
     let mut best_peer = 0.0_f64;
     for (name, variable, connections) in [
