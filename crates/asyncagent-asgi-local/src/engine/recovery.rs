@@ -48,6 +48,8 @@ pub async fn release_abandoned(engine: &Engine) -> Result<(), ServerError> {
 pub async fn try_suspects_forever(engine: Weak<Engine>, wanted: Arc<Notify>) {
     loop {
         wanted.notified().await;
+        // Graphs are registered one by one, and the order of trial is chosen among them all.
+        sleep(Duration::from_millis(250)).await;
         let Some(engine) = engine.upgrade() else { return };
         let _ = outlast_store(|| start_in_turn(&engine)).await;
     }
