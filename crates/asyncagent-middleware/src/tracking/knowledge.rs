@@ -114,9 +114,8 @@ impl Knowledge {
                 None if run.number == 0 => &*record.description,
                 None => "a follow-up",
             };
-            let failure = Observation::failure(format!(
-                "It is unknown whether this reached a server: {what}"
-            ));
+            let failure =
+                Observation::failure(format!("It is unknown whether this was sent: {what}"));
             (run.key, Arc::new(with_status(failure, &run.status)))
         });
         let snapshot = Snapshot { seen: seen.collect(), record, stale: None };
@@ -288,7 +287,7 @@ impl Knowledge {
                 Some((_, text)) => {
                     (seen.status, seen.error) = (Status::Timeout, Some(text.clone()))
                 }
-                None => superseded = later.count() > 0,
+                None => superseded = later.count() > 0 && !self.untraceable.contains(&key),
             }
         }
 
