@@ -137,7 +137,8 @@ def tour_streams():
         seen[f"stream {text}"] = [brief(part) for part in parts]
     seen["stateless"] = [brief(part) for part in runs.stream(None, "worker", input=say("hi"))]
     thread = new_thread()
-    parts = list(runs.stream(thread, "worker", input=say("hi"), stream_resumable=True))
+    # langgraph dev gives events of one millisecond the same id, and skips them on a rejoin.
+    parts = list(runs.stream(thread, "worker", input=say("sleep: 1"), stream_resumable=True))
     rest = runs.join_stream(thread, parts[0].data["run_id"], last_event_id=parts[1].id)
     seen["rejoined"] = [brief(part) for part in rest]
 
