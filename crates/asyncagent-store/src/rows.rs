@@ -33,6 +33,34 @@ pub fn parse<T: DeserializeOwned>(json: &str) -> Result<T> {
     Ok(T::deserialize(&mut reader)?)
 }
 
+/// Collects the rows that `keep` keeps, after skipping some of them, up to a limit.
+pub struct Page<T, Keep> {
+    pub found: Vec<T>,
+    skip: usize,
+    limit: Option<usize>,
+    keep: Keep,
+}
+
+impl<T, Keep: FnMut(&T) -> bool> Page<T, Keep> {
+    pub fn new((skip, limit): (usize, Option<usize>), keep: Keep) -> Self {
+        Self { found: Vec::new(), skip, limit, keep }
+    }
+
+    pub fn is_full(&self) -> bool {
+        Some(self.found.len()) == self.limit
+    }
+
+    pub fn offer(&mut self, row: T) {
+        if self.is_full() || !(self.keep)(&row) {
+            return;
+        }
+        match self.skip {
+            0 => self.found.push(row),
+            _ => self.skip -= 1,
+        }
+    }
+}
+
 /// The part of a query that columns can answer. It is built from numbers only.
 pub fn narrowing(query: &ThreadQuery, time_column: &str) -> String {
     let status = match query.status {

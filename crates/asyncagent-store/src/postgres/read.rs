@@ -5,15 +5,15 @@ use futures::{TryStreamExt, pin_mut};
 use serde::de::DeserializeOwned;
 
 use super::database::{Database, Params, key};
-use crate::rows::{Result, narrowing, parse};
+use crate::rows::{Page, Result, narrowing, parse};
 
-/// Rows that `keep` keeps, after `skip` of them. `exact` says that it keeps all, so SQL can page.
+/// A [`Page`] of rows. `exact` says that `keep` keeps all, so SQL can page.
 async fn page<T: DeserializeOwned>(
     database: &Database,
     (sql, params): (&str, Params<'_>),
-    (mut skip, limit): (usize, Option<usize>),
+    (skip, limit): (usize, Option<usize>),
     exact: bool,
-    mut keep: impl FnMut(&T) -> bool,
+    keep: impl FnMut(&T) -> bool,
 ) -> Result<Vec<T>> {
     let mut client = database.client().await?;
     let bound = |count: usize| count.min(i64::MAX as usize);
@@ -28,20 +28,16 @@ async fn page<T: DeserializeOwned>(
             .collect();
     }
     let transaction = client.transaction().await?;
-    let (portal, mut found) = (transaction.bind(sql, params).await?, Vec::new());
+    let (portal, mut page) = (transaction.bind(sql, params).await?, Page::new((skip, limit), keep));
     loop {
         let (rows, mut count) = (transaction.query_portal_raw(&portal, 1000).await?, 0);
         pin_mut!(rows);
         while let Some(row) = rows.try_next().await? {
             count += 1;
-            match parse(row.try_get(0)?)? {
-                value if Some(found.len()) == limit || !keep(&value) => {}
-                value if skip == 0 => found.push(value),
-                _ => skip -= 1,
-            }
+            page.offer(parse(row.try_get(0)?)?);
         }
-        if count < 1000 || Some(found.len()) == limit {
-            return Ok(found);
+        if count < 1000 || page.is_full() {
+            return Ok(page.found);
         }
     }
 }

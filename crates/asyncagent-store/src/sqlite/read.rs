@@ -83,24 +83,15 @@ pub fn count(db: &Connection, query: &ThreadQuery) -> Result<usize> {
     if let Some(threads) = named(db, query)? {
         return Ok(query.count(threads.into_iter()));
     }
+    let from = format!("FROM threads WHERE {}", narrowing(query, "revision"));
     if query.metadata.is_empty() {
-        return Ok(db.query_row(
-            &format!("SELECT count(*) FROM threads WHERE {}", narrowing(query, "revision")),
-            [],
-            |row| row.get(0),
-        )?);
+        return Ok(db.query_row(&format!("SELECT count(*) {from}"), [], |row| row.get(0))?);
     }
     let mut count = 0;
-    page(
-        db,
-        &format!("SELECT thread FROM threads WHERE {}", narrowing(query, "revision")),
-        [],
-        (0, None),
-        |thread: &Thread| {
-            count += usize::from(query.matches(thread));
-            false
-        },
-    )?;
+    page(db, &format!("SELECT thread {from}"), [], (0, None), |thread: &Thread| {
+        count += usize::from(query.matches(thread));
+        false
+    })?;
     Ok(count)
 }
 

@@ -7,7 +7,7 @@ use asyncagent_core::{RunId, ThreadId};
 use rusqlite::{Connection, Params, Row};
 use serde::de::DeserializeOwned;
 
-use crate::rows::{Result, parse};
+use crate::rows::{Page, Result, parse};
 
 const PLACES: usize = 1 << 24;
 
@@ -28,26 +28,22 @@ pub fn json<T: DeserializeOwned>(row: &Row<'_>, column: usize) -> Result<T> {
     parse(row.get_ref(column)?.as_str()?)
 }
 
-/// The JSON in each row's first column, after `skip` rows that `keep` keeps, up to `limit`.
+/// A [`Page`] of the JSON in each row's first column.
 pub fn page<T: DeserializeOwned>(
     db: &Connection,
     sql: &str,
     params: impl Params,
-    (mut skip, limit): (usize, Option<usize>),
-    mut keep: impl FnMut(&T) -> bool,
+    window: (usize, Option<usize>),
+    keep: impl FnMut(&T) -> bool,
 ) -> Result<Vec<T>> {
     let mut statement = db.prepare_cached(sql)?;
-    let (mut rows, mut found) = (statement.query(params)?, Vec::new());
-    while Some(found.len()) != limit
+    let (mut rows, mut page) = (statement.query(params)?, Page::new(window, keep));
+    while !page.is_full()
         && let Some(row) = rows.next()?
     {
-        match json(row, 0)? {
-            value if !keep(&value) => {}
-            value if skip == 0 => found.push(value),
-            _ => skip -= 1,
-        }
+        page.offer(json(row, 0)?);
     }
-    Ok(found)
+    Ok(page.found)
 }
 
 pub fn all<T: DeserializeOwned>(db: &Connection, sql: &str, params: impl Params) -> Result<Vec<T>> {
