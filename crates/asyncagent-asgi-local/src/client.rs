@@ -1,3 +1,8 @@
+use std::{
+    sync::atomic::{AtomicBool, Ordering},
+    time::Duration,
+};
+
 use async_trait::async_trait;
 use asyncagent_core::{
     AsyncSubAgent, Client, ClientError, Features, Hint, JsonMap, Launch, Observation, RunId,
@@ -6,7 +11,12 @@ use asyncagent_core::{
 use futures::{StreamExt, stream::BoxStream};
 use serde_json::Value;
 
-use crate::{Answer, NewRun, Server, ServerError, Strategy, ThreadQuery, Webhook};
+use crate::{
+    Answer, NewRun, Server, ServerError, Strategy, ThreadQuery, Webhook, engine::wait_out_store,
+};
+
+/// How long a launch or update waits for a store that is down, such as a database that restarts.
+const PATIENCE: Duration = Duration::from_secs(90);
 
 /// The [`Client`] of an in-process [`Server`].
 #[derive(Clone)]
@@ -20,11 +30,20 @@ impl LocalClient {
     }
 
     async fn create(&self, thread_id: &ThreadId, run: NewRun) -> Result<RunId, ClientError> {
-        match self.server.create_run(thread_id, run).await {
-            Err(ServerError::Store(error)) if error.in_doubt => Err(ClientError::OutcomeUnknown {
-                thread_id: Some(thread_id.clone()),
-                cause: error.to_string(),
-            }),
+        let in_doubt = AtomicBool::new(false);
+        let attempt = || async {
+            self.server.create_run(thread_id, run.clone()).await.inspect_err(|error| {
+                let doubt = matches!(error, ServerError::Store(error) if error.in_doubt);
+                in_doubt.fetch_or(doubt, Ordering::Relaxed);
+            })
+        };
+        match wait_out_store(PATIENCE, attempt).await {
+            Err(error @ (ServerError::Store(_) | ServerError::Stopped))
+                if in_doubt.load(Ordering::Relaxed) =>
+            {
+                let (thread_id, cause) = (Some(thread_id.clone()), error.to_string());
+                Err(ClientError::OutcomeUnknown { thread_id, cause })
+            }
             run => Ok(run?.id.clone()),
         }
     }
@@ -84,7 +103,8 @@ impl Client for LocalClient {
         value: Value,
         run: RunRequest,
     ) -> Result<RunId, ClientError> {
-        let asker = self.server.run(&task.thread_id, &task.run_id).await?;
+        let asker =
+            wait_out_store(PATIENCE, || self.server.run(&task.thread_id, &task.run_id)).await?;
         let question = asker.question.as_ref().ok_or(ServerError::NoQuestion)?;
         let mut run = new_run(run);
         run.answer = Some(Answer { question_id: Some(question.id.clone()), value });
@@ -92,9 +112,12 @@ impl Client for LocalClient {
     }
 
     async fn find(&self, thread_id: &ThreadId, key: Uuid) -> Result<Option<RunId>, ClientError> {
-        // A write whose caller was dropped may still be queued.
-        self.server.flush().await?;
-        match self.server.run(thread_id, &key.into()).await {
+        let look = || async {
+            // A write whose caller was dropped may still be queued.
+            self.server.flush().await?;
+            self.server.run(thread_id, &key.into()).await
+        };
+        match wait_out_store(PATIENCE, look).await {
             Ok(run) => Ok(Some(run.id.clone())),
             Err(ServerError::NoThread(_) | ServerError::NoRun(_)) => Ok(None),
             Err(error) => Err(error.into()),

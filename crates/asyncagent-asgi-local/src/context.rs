@@ -118,10 +118,14 @@ impl RunContext {
     }
 
     /// Saves a step, waiting out any failure of the store. It fails once the run was cancelled
-    /// or replaced.
+    /// or replaced, or the server stops.
     pub async fn save(&self, step: impl Into<Step>) -> Result<(), ServerError> {
         let (Shared { engine, worker, thread, writes, .. }, step) = (&*self.0, step.into());
         let mut write = writes.lock().await;
+        // What a graph makes of the refusals during a shutdown must not outlast it.
+        if engine.draining.is_cancelled() {
+            return Err(ServerError::Stopped);
+        }
         *write += 1;
         let save = || Op::Save { owner: worker.owner, write: *write, step: step.clone() };
         let change = outlast_store(|| engine.submit(&thread.id, save(), None)).await?;

@@ -14,7 +14,10 @@ use asyncagent_asgi_local::{
     store::{MemoryStore, conformance::behave},
     *,
 };
-use asyncagent_core::{Status, WebhookCall, WebhookError, WebhookSender, async_trait};
+use asyncagent_core::{
+    Client, ClientError, Launch, Message, RunRequest, Status, WebhookCall, WebhookError,
+    WebhookSender, async_trait,
+};
 use common::*;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -64,6 +67,50 @@ async fn orderly_stops_never_fail_a_run() {
         server = restart(&store).await;
     }
     assert_eq!(ended(&server, &run).await.status, Status::Success);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_graph_that_returns_because_of_a_shutdown_resumes() {
+    let store = MemoryStore::new();
+    let boot = async || {
+        let server = restart(&store).await;
+        server.register("polite", |run: RunContext| async move {
+            if run.attempt() == 1 {
+                run.stopped().await;
+                let _refused = run.save("gave up").await;
+            }
+            Ok(format!("attempt {}", run.attempt()))
+        });
+        server
+    };
+    let server = boot().await;
+    let run = start(&server, say("polite", "go")).await;
+    pass(1).await;
+    server.shutdown().await;
+
+    let server = boot().await;
+    ended(&server, &run).await;
+    assert_eq!(texts(&server, &run).await, ["go", "attempt 2"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_launch_and_an_update_wait_for_a_store_that_is_down_but_not_for_ever() {
+    let store = MemoryStore::new();
+    let client = restart(&store).await.client();
+    let request = |text: &str| RunRequest::new("worker", vec![Message::human(text)]);
+    let outage = async || {
+        store.refuse_writes(true);
+        pass(30).await;
+        store.refuse_writes(false);
+    };
+    let task = tokio::join!(biased; outage(), client.start(Launch::new(request("a")))).1.unwrap();
+    let run_id = tokio::join!(biased; outage(), client.update(&task, request("b"))).1.unwrap();
+    pass(1).await;
+    assert_eq!(client.check(&task.with_run(run_id)).await.unwrap().result, Some("a | b".into()));
+
+    store.refuse_writes(true);
+    let refused = client.start(Launch::new(request("c"))).await;
+    assert!(matches!(refused, Err(ClientError::Unreachable(_))), "{refused:?}");
 }
 
 /// Returns how many times the process died.

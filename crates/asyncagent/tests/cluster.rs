@@ -204,7 +204,15 @@ async fn three_nodes_lose_and_repeat_nothing_through_a_kill_a_pause_and_a_databa
         let is_done = |found: &Value| {
             found["status"] == "idle" && found.to_string().contains("heard: Background")
         };
-        let messages = eventually(async || Some(apis[1].get(thread).await).filter(is_done)).await["values"]["messages"].take();
+        let settled = eventually(async || Some(apis[1].get(thread).await).filter(is_done));
+        let Ok(mut settled) = tokio::time::timeout(Duration::from_secs(20), settled).await else {
+            let tasks =
+                json!({"metadata": {"parent_thread_id": thread.trim_start_matches("/threads/")}});
+            let tasks = apis[1].try_post("/threads/search", &tasks).await.unwrap();
+            let runs = apis[1].get(&format!("{thread}/runs")).await;
+            panic!("no outcome: {}\nruns: {runs}\ntasks: {tasks}", apis[1].get(thread).await);
+        };
+        let messages = settled["values"]["messages"].take();
         let count = |kind: &str, words: &str| {
             messages
                 .as_array()

@@ -99,7 +99,19 @@ pub async fn outlast_store<T, F>(call: impl FnMut() -> F) -> Result<T, ServerErr
 where
     F: Future<Output = Result<T, ServerError>>,
 {
+    wait_out_store(Duration::MAX, call).await
+}
+
+/// Repeats a call while the store fails, until the pauses add up to `patience`.
+pub async fn wait_out_store<T, F>(
+    patience: Duration,
+    call: impl FnMut() -> F,
+) -> Result<T, ServerError>
+where
+    F: Future<Output = Result<T, ServerError>>,
+{
     let backoff = ExponentialBuilder::new()
+        .with_total_delay(Some(patience))
         .with_min_delay(Duration::from_millis(50))
         .with_max_delay(Duration::from_secs(2))
         .without_max_times();

@@ -121,6 +121,10 @@ async fn work(
     };
     let ending = run_graph(&worker.hosted, run, context).await;
     worker.slot.lock().take();
+    // A graph that returns because of the shutdown hasn't finished. It resumes on the next start.
+    if engine.draining.is_cancelled() {
+        return Err(ServerError::Stopped);
+    }
     let finish = || Op::Finish { owner: worker.owner, ending: ending.clone() };
     outlast_store(|| engine.submit(&thread.id, finish(), None)).await.map(drop)
 }

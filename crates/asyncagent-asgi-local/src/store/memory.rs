@@ -22,6 +22,7 @@ pub struct MemoryStore {
 struct Data {
     /// The one node that is alive.
     node: Option<NodeId>,
+    refuses_writes: bool,
     threads: HashMap<ThreadId, Entry>,
     children: HashMap<Box<str>, HashSet<ThreadId>>,
     live_under_root: HashMap<Box<str>, usize>,
@@ -49,6 +50,11 @@ impl MemoryStore {
         let node = NodeId::new_v4();
         self.data.write().node = Some(node);
         Self { node, data: self.data.clone() }
+    }
+
+    /// Fails every write, as a full disk or a database that is down would, for testing.
+    pub fn refuse_writes(&self, refuse: bool) {
+        self.data.write().refuses_writes = refuse;
     }
 
     fn read<T>(&self, id: &ThreadId, read: impl FnOnce(&Entry) -> T) -> Option<T> {
@@ -199,6 +205,9 @@ impl Store for MemoryStore {
         let mut data = self.data.write();
         if data.node != Some(self.node) {
             return Err(StoreError::new("it was closed or reopened"));
+        }
+        if data.refuses_writes {
+            return Err(StoreError::new("it was told to refuse writes"));
         }
         Ok(batch.into_iter().map(|(id, op)| data.apply(id, op, now)).collect())
     }

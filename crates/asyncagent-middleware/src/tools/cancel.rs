@@ -28,7 +28,10 @@ pub async fn run(turn: &Turn<'_>, args: &Args<'_>, later: &[Call<'_>]) -> Result
                 "It was stopped, and then took your next update.".into(),
             );
         }
-        Err(error) if error.is_transient() => Err(error),
+        Err(error) if error.is_transient() => {
+            task.cancel_later(&record);
+            Err(error)
+        }
         // Even a task that looks finished may have been given a run that we haven't heard of.
         _ => task.cancel().await,
     };

@@ -15,7 +15,7 @@ use crate::{
     conversation::derive,
     report::{Report, shorten},
     subagents::Subagent,
-    tracking::{LOOK_LIMIT, detached, looking, sending},
+    tracking::{CALL_LIMIT, LOOK_LIMIT, detached, looking, sending},
     turn::Turn,
 };
 
@@ -64,7 +64,9 @@ impl Launches {
             }
         }
         let thread_id = thread_for(key);
-        match looking(LOOK_LIMIT, subagent.deployment.client().find(&thread_id, key)).await {
+        // With its own store down a supervisor can do nothing else, so it waits for that.
+        let limit = if subagent.location == Location::InProcess { CALL_LIMIT } else { LOOK_LIMIT };
+        match looking(limit, subagent.deployment.client().find(&thread_id, key)).await {
             Ok(run_id) => Ok(run_id.map(|run_id| TaskRef::new(thread_id, run_id))),
             Err(error) => Err(ClientError::OutcomeUnknown {
                 thread_id: (!matches!(error, ClientError::Unsupported(_))).then_some(thread_id),

@@ -8,9 +8,12 @@ use asyncagent_core::{
 };
 use tokio::time::{sleep, timeout};
 
-use super::{LOOK_LIMIT, Task, knowledge::Knowledge, looking};
-
-use super::operations::{STOP_LIMIT, is_being_cancelled, is_held, unconfirmed_launch};
+use super::{
+    LOOK_LIMIT, Task,
+    knowledge::{Fate, Knowledge},
+    looking,
+    operations::{STOP_LIMIT, is_being_cancelled, is_held, unconfirmed_launch},
+};
 
 /// How long a launch of unknown outcome may take to show up on its server.
 const ARRIVAL_LIMIT: Duration = Duration::from_secs(60);
@@ -68,7 +71,11 @@ impl Task {
 
     async fn do_chores(self: &Arc<Self>) -> Result<(), ClientError> {
         self.confirm_launch().await?;
+        if Arc::strong_count(&self.pauses) > 1 {
+            return Ok(());
+        }
         if let Some(doomed) = self.find_run(is_being_cancelled) {
+            self.confirm_held().await?;
             // A cancel stops every run, so it isn't repeated once a later update has been sent.
             let wanted = |run: &RunRecord| {
                 run.number > doomed.number && run.run_id.is_some() && !run.cancel_requested
@@ -76,7 +83,6 @@ impl Task {
             if self.find_run(wanted).is_none() {
                 return self.stop().await;
             }
-            self.confirm_held().await?;
             self.learn(Knowledge::cancel_unsent);
         }
         if let Some((key, _, limit)) = self.deadline().filter(|(_, at, _)| *at <= clock::now())
@@ -84,10 +90,7 @@ impl Task {
         {
             self.time_out(key, limit).await?;
         }
-        match self
-            .find_run(is_held)
-            .filter(|held| !held.cancel_requested && Arc::strong_count(&self.pauses) == 1)
-        {
+        match self.find_run(is_held).filter(|held| !held.cancel_requested) {
             Some(held) => self.send_held(held).await,
             None => Ok(()),
         }
@@ -144,7 +147,7 @@ impl Task {
 
     /// Whether a follow-up turns out to have been sent.
     pub(super) async fn confirm_if_sent(self: &Arc<Self>, key: Uuid) -> Result<bool, ClientError> {
-        if self.knowledge.lock().untried.contains(&key) {
+        if self.knowledge.lock().has_fate(key, Fate::Untried) {
             return Ok(false);
         }
         Ok(self.find(key).await?.map(|run_id| self.confirm(key, run_id, Status::Running)).is_some())
@@ -173,7 +176,7 @@ impl Task {
                 self.learn(|knowledge| knowledge.set(key, Observation::new(Status::Cancelled)));
                 return Ok(());
             }
-            self.knowledge.lock().untried.insert(key);
+            self.knowledge.lock().held.insert(key, Fate::Untried);
             if waits {
                 return Ok(());
             }
@@ -184,7 +187,7 @@ impl Task {
         let failure = match attempt.await {
             Ok(()) => return Ok(()),
             Err(error @ ClientError::OutcomeUnknown { .. }) => {
-                self.learn(|knowledge| knowledge.untried.remove(&key));
+                self.learn(|knowledge| knowledge.held.remove(&key));
                 return Err(error);
             }
             Err(error) if error.is_transient() => return Err(error),

@@ -1,6 +1,6 @@
 //! How observations change one task's record. Nothing here does I/O.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use asyncagent_core::{
     ClientError, Location, Observation, RunId, RunRecord, Status, TaskRecord, TaskRef, Timestamp,
@@ -84,15 +84,22 @@ fn question_id(outcome: &Outcome) -> &str {
     outcome.seen.question.as_ref().map_or("", |question| &question.id)
 }
 
+/// Whether a held follow-up has been sent.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Fate {
+    /// Certainly not.
+    Untried,
+    /// Perhaps, by a client that can't look it up.
+    Untraceable,
+}
+
 /// A snapshot, and what only this process knows about the task.
 pub struct Knowledge {
     pub snapshot: Snapshot,
     /// Whether a follow-up is on its way, which must not be taken for somebody else's run.
     pub sending: bool,
-    /// Queued follow-ups that certainly haven't been sent.
-    pub untried: BTreeSet<Uuid>,
-    /// Queued follow-ups that may have been sent, by a client that can't look them up.
-    pub untraceable: BTreeSet<Uuid>,
+    /// What is known of held follow-ups. One that isn't here has to be looked up.
+    pub held: BTreeMap<Uuid, Fate>,
     /// The run that is being stopped for passing its deadline, and the text that says so.
     pub overdue: Option<(Uuid, String)>,
     /// Whether the server took the last cancel. Some go on showing a question afterwards.
@@ -122,8 +129,7 @@ impl Knowledge {
         Self {
             snapshot,
             sending: false,
-            untried: BTreeSet::new(),
-            untraceable: BTreeSet::new(),
+            held: BTreeMap::new(),
             overdue: None,
             cancel_taken: false,
             planned: 0,
@@ -138,6 +144,18 @@ impl Knowledge {
 
     pub fn never_seen(&self) -> bool {
         self.applied == 0
+    }
+
+    pub fn has_fate(&self, key: Uuid, fate: Fate) -> bool {
+        self.held.get(&key) == Some(&fate)
+    }
+
+    /// Marks those of `record`'s runs that are live as ones to stop.
+    pub fn request_cancel(&mut self, record: &TaskRecord) {
+        self.cancel_taken = false;
+        for run in record.runs() {
+            self.edit(run.key, |run| run.cancel_requested |= !run.status.is_terminal());
+        }
     }
 
     /// Takes in the host's record. It alone says what the model has been told.
@@ -225,7 +243,11 @@ impl Knowledge {
         true
     }
 
+    /// A run that was adopted meanwhile keeps its place.
     pub fn push_run(&mut self, key: Uuid, fill: impl FnOnce(&mut RunRecord)) {
+        if self.record().run(key).is_some() {
+            return;
+        }
         let mut run = RunRecord::new(
             self.record().runs().last().map_or(0, |last| last.number.saturating_add(1)),
             key,
@@ -287,7 +309,7 @@ impl Knowledge {
                 Some((_, text)) => {
                     (seen.status, seen.error) = (Status::Timeout, Some(text.clone()))
                 }
-                None => superseded = later.count() > 0 && !self.untraceable.contains(&key),
+                None => superseded = later.count() > 0 && !self.has_fate(key, Fate::Untraceable),
             }
         }
 
@@ -307,7 +329,8 @@ impl Knowledge {
             && run.cancel_requested
         {
             let mut seen = Observation::new(Status::Cancelled);
-            seen.error = (self.untraceable.contains(&run.key))
+            seen.error = self
+                .has_fate(run.key, Fate::Untraceable)
                 .then(|| format!("It is unknown whether this follow-up had already run: {text}"));
             self.set(run.key, seen);
         }

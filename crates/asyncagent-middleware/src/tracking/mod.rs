@@ -20,7 +20,7 @@ pub use task::{Task, Tracked, Waiter, refresh};
 /// How long a look at a server may hold up a tool. After that the status is stale.
 pub const LOOK_LIMIT: Duration = Duration::from_secs(10);
 /// How long any other call may take. Our clients give up sooner; a custom one might never.
-const CALL_LIMIT: Duration = Duration::from_secs(120);
+pub const CALL_LIMIT: Duration = Duration::from_secs(120);
 
 /// Bounds a call that changes nothing.
 pub async fn looking<T>(

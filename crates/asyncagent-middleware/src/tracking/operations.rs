@@ -3,13 +3,13 @@
 use std::{sync::Arc, time::Duration};
 
 use asyncagent_core::{
-    ClientError, Location, Message, RunId, RunRecord, RunRequest, Status, TaskRef, UpdateStrategy,
-    Uuid, clock,
+    ClientError, Location, Message, RunId, RunRecord, RunRequest, Status, TaskRecord, TaskRef,
+    UpdateStrategy, Uuid, clock,
 };
 use serde_json::Value;
 use tokio::time::{sleep, timeout};
 
-use super::{LOOK_LIMIT, Task, detached, looking, sending, task::look};
+use super::{LOOK_LIMIT, Task, detached, knowledge::Fate, looking, sending, task::look};
 
 /// How long a cancel waits to see the task stop.
 pub(super) const STOP_LIMIT: Duration = Duration::from_secs(5);
@@ -131,7 +131,7 @@ impl Task {
                 run.unsent = Some((request.strategy, request.text().into()))
             });
             if !matches!(why, Some(ClientError::OutcomeUnknown { .. })) {
-                knowledge.untried.insert(request.key);
+                knowledge.held.insert(request.key, Fate::Untried);
             }
         });
         self.watch();
@@ -212,15 +212,15 @@ impl Task {
         .await
     }
 
+    /// Notes that the runs in `record` are to stop, which the watcher then sees to.
+    pub fn cancel_later(self: &Arc<Self>, record: &TaskRecord) {
+        self.learn(|knowledge| knowledge.request_cancel(record));
+        self.watch();
+    }
+
     /// Stops every run. An error says why the stop is unconfirmed.
     pub async fn cancel(self: &Arc<Self>) -> Result<(), ClientError> {
-        self.learn(|knowledge| {
-            knowledge.cancel_taken = false;
-            let live = knowledge.record().runs().iter().filter(|run| !run.status.is_terminal());
-            for key in live.map(|run| run.key).collect::<Vec<_>>() {
-                knowledge.edit(key, |run| run.cancel_requested = true);
-            }
-        });
+        self.learn(|knowledge| knowledge.request_cancel(&knowledge.record().clone()));
         let task = self.clone();
         let stop = detached(async move {
             let _changing = task.changing.lock().await;
@@ -241,7 +241,7 @@ impl Task {
             match self.confirm_if_sent(key).await {
                 Ok(_) => {}
                 Err(ClientError::Unsupported(_)) => {
-                    self.knowledge.lock().untraceable.insert(key);
+                    self.knowledge.lock().held.insert(key, Fate::Untraceable);
                 }
                 Err(error) => return Err(error),
             }

@@ -53,7 +53,7 @@ impl Task {
         read(&self.knowledge.lock().snapshot)
     }
 
-    /// No held follow-up is sent while the returned value lives.
+    /// The watcher sends no follow-up and repeats no cancel while the returned value lives.
     pub fn pause(&self) -> Arc<()> {
         self.pauses.clone()
     }

@@ -57,6 +57,10 @@ impl Supervisor {
         if cancels || self.world.kind != Kind::Native {
             sleep(MAX_LATENCY).await;
         }
+        if self.world.chance(30) {
+            *self.world.down_until.lock() =
+                Instant::now() + self.world.up_to(Duration::from_secs(3));
+        }
     }
 
     fn decide(&mut self) {

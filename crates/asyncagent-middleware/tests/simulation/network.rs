@@ -8,7 +8,7 @@ use asyncagent_middleware::{
 };
 use futures::{StreamExt, stream::BoxStream};
 use parking_lot::Mutex;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 pub const MAX_LATENCY: Duration = Duration::from_millis(400);
 
@@ -28,6 +28,8 @@ pub struct World {
     pub faulty: Mutex<bool>,
     /// Which supervisor process is alive.
     pub generation: Mutex<u32>,
+    /// Every request fails until then.
+    pub down_until: Mutex<Instant>,
     store: MemoryStore,
     server: Mutex<Server>,
     by_key: Mutex<HashMap<Uuid, RunId>>,
@@ -60,6 +62,7 @@ impl World {
             random,
             faulty: true.into(),
             generation: 0.into(),
+            down_until: Instant::now().into(),
             store,
             server,
             by_key: Mutex::default(),
@@ -86,7 +89,7 @@ impl World {
     }
 
     fn fault(&self) -> bool {
-        *self.faulty.lock() && self.chance(10)
+        *self.faulty.lock() && (self.chance(10) || Instant::now() < *self.down_until.lock())
     }
 }
 
