@@ -5,6 +5,7 @@ import socket
 import uvicorn
 from mcp.server import MCPServer
 from mcp.server.mcpserver import Context
+from mcp.types import CallToolResult, EmbeddedResource, TextContent, TextResourceContents
 
 server = MCPServer("test")
 
@@ -13,6 +14,14 @@ server = MCPServer("test")
 def whoami(ctx: Context) -> str:
     """Gives the token that the request came with."""
     return f"token {ctx.request_context.request.headers['x-token']}"
+
+
+@server.tool(name="rows.find")
+def find_rows() -> CallToolResult:
+    """Has a name that providers refuse, and a part of its result in each possible place."""
+    resource = TextResourceContents(uri="rows://all", text="EMBEDDED")
+    content = [TextContent(text="Found."), EmbeddedResource(resource=resource)]
+    return CallToolResult(content=content, structured_content={"rows": [7]})
 
 
 listener = socket.create_server(("127.0.0.1", 0))

@@ -1,10 +1,10 @@
 use std::collections::{HashMap, HashSet};
 
 use asyncagent_asgi_local::{Graph, GraphError, RunContext, Standby, Step};
-use asyncagent_core::{Message, Role, ToolSpec, Uuid, async_trait};
+use asyncagent_core::{JsonMap, Message, Role, ThreadId, ToolSpec, Uuid, async_trait};
 use asyncagent_middleware::Middleware;
 
-use crate::{Model, ModelRequest, Tool, calls, session::Session};
+use crate::{Model, ModelRequest, Tool, calls, saved_tasks, session::Session};
 
 /// Calls a model, runs the tools that it asks for, and repeats until it only talks.
 #[must_use]
@@ -155,5 +155,12 @@ impl Graph for Agent {
 
     async fn stand_by(&self, thread: RunContext) -> Result<Standby, GraphError> {
         Session::open(self, thread)?.stand_by().await
+    }
+
+    async fn clean_up(&self, thread: &ThreadId, state: JsonMap) {
+        let Some(subagents) = &self.subagents else { return };
+        let mut conversation = subagents.conversation(thread.clone());
+        conversation.tasks = saved_tasks(subagents, &state).unwrap_or_default();
+        let _nowhere_to_save = subagents.cancel_all(&conversation).await;
     }
 }

@@ -8,6 +8,7 @@ mod model;
 mod provider;
 mod scripted;
 mod session;
+mod storage;
 mod supervision;
 mod tool;
 
@@ -16,7 +17,7 @@ pub use model::{Model, ModelError, ModelRequest};
 #[cfg(feature = "providers")]
 pub use provider::Provider;
 pub use scripted::ScriptedModel;
-pub use session::{saved_tasks, saving};
+pub use storage::{saved_tasks, saving};
 pub use tool::{FnTool, Tool};
 
 /// Compiles and runs the examples in the project's manual.

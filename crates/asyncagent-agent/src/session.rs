@@ -1,39 +1,12 @@
 //! One attempt's working copy of the conversation, and its writes to the thread.
 
 use asyncagent_asgi_local::{GraphError, RunContext, Step};
-use asyncagent_core::{Command, JsonMap, Lineage, Message, Role, TaskState, Usage};
-use asyncagent_middleware::{Conversation, Middleware};
-use serde::Deserialize;
-use serde_json::json;
+use asyncagent_core::{Command, Lineage, Message, Role, Usage};
+use asyncagent_middleware::Conversation;
 
-use crate::{Agent, compaction};
+use crate::{Agent, compaction, saved_tasks, saving};
 
 pub(crate) const THINKING: &str = "waiting for its model";
-
-/// The tasks in the state of a thread that a supervisor [`Agent`] has run on.
-pub fn saved_tasks(
-    subagents: &Middleware,
-    state: &JsonMap,
-) -> Result<TaskState, serde_json::Error> {
-    state
-        .get(&subagents.names().state_key)
-        .map_or_else(|| Ok(TaskState::default()), TaskState::deserialize)
-}
-
-/// The one write that stores a command on a thread, in the form that [`saved_tasks`] reads.
-pub fn saving(subagents: &Middleware, conversation: &Conversation, command: &Command) -> Step {
-    let mut step = Step::from(command.messages.clone());
-    for update in &command.tasks {
-        let mut record = update.clone();
-        if let Some(saved) = conversation.tasks.get(record.task_id.as_str()) {
-            record.merge(saved);
-        }
-        step.standby = step.standby.or(record.is_open().then_some(true));
-        step =
-            step.with_state(&subagents.names().state_key, record.task_id.as_str(), json!(record));
-    }
-    step
-}
 
 pub(crate) struct Session<'a> {
     pub agent: &'a Agent,

@@ -155,14 +155,14 @@ async fn each_provider_streams_text_calls_and_usage_and_gets_its_history_back() 
 async fn passing_faults_are_retried_and_lasting_ones_are_named() {
     let server = MockServer::start().await;
     let broken_off = stream(openai().split_inclusive("\n\n").next().unwrap().into());
-    let refused = ResponseTemplate::new(401).set_body_string("bad key");
+    let refused = ResponseTemplate::new(401).set_body_string("bad key SECRET");
     for reply in [
         ResponseTemplate::new(429).insert_header("retry-after", "0"),
         broken_off,
         stream(openai()),
         refused,
     ] {
-        Mock::given(header("authorization", "Bearer KEY"))
+        Mock::given(header("authorization", "Bearer SECRET"))
             .respond_with(reply)
             .up_to_n_times(1)
             .expect(1)
@@ -173,12 +173,87 @@ async fn passing_faults_are_retried_and_lasting_ones_are_named() {
         .unwrap()
         .with_base_url(&server.uri())
         .unwrap()
-        .with_api_key("KEY");
+        .with_api_key("SECRET");
     let messages = [Message::human("Hello")];
     assert_eq!(
         model.reply(ModelRequest::new("", &messages, &[])).await.unwrap().text(),
         "Let me look."
     );
     let error = model.reply(ModelRequest::new("", &messages, &[])).await.unwrap_err();
-    assert_eq!(error.0, "the model openai:m failed: it answered 401 Unauthorized: bad key");
+    assert_eq!(
+        error.0,
+        "the model openai:m failed: it answered 401 Unauthorized: bad key [hidden]"
+    );
+}
+
+async fn ask(name: &str, server: &MockServer, message: Message) -> Result<Message, ModelError> {
+    let model = Provider::new(name).unwrap().with_base_url(&server.uri()).unwrap();
+    model.with_api_key("SECRET").reply(ModelRequest::new("", &[message], &[])).await
+}
+
+/// A server that gives this reply once, and then refuses.
+async fn once(reply: ResponseTemplate) -> MockServer {
+    let server = MockServer::start().await;
+    Mock::given(method("POST")).respond_with(reply).up_to_n_times(1).mount(&server).await;
+    server
+}
+
+#[tokio::test]
+async fn a_reply_that_is_not_whole_is_an_error_or_is_asked_for_again() {
+    let start = |body: String, end: &str| body.split_inclusive(end).next().unwrap().to_owned();
+    let no_calls = sse(&[
+        json!({"choices": [{"index": 0, "delta": {"content": "I will."}, "finish_reason": "tool_calls"}]}),
+    ]);
+    let cases = [
+        ("openai:m", openai().replace(r#":"tool_calls""#, r#":"length""#), "token limit"),
+        ("openai:m", openai().replace(r#":"tool_calls""#, r#":"content_filter""#), "withheld"),
+        (
+            "anthropic:m",
+            anthropic().replace(r#"reason":"tool_use"#, r#"reason":"max_tokens"#),
+            "token limit",
+        ),
+        ("ollama:m", ollama().replace(r#""stop""#, r#""length""#), "token limit"),
+        ("openai:m", no_calls + "data: [DONE]\n\n", "404"),
+        ("gemini:m", gemini().replace("STOP", "MALFORMED_FUNCTION_CALL"), "404"),
+        ("gemini:m", start(gemini(), "\n\n"), "404"),
+        ("ollama:m", start(ollama(), "\n"), "404"),
+    ];
+    futures::future::join_all(cases.map(async |(name, body, words)| {
+        let error = ask(name, &once(stream(body)).await, Message::human("Hi")).await.unwrap_err();
+        assert!(error.0.contains(words), "{error}");
+    }))
+    .await;
+}
+
+#[tokio::test]
+async fn the_key_follows_no_redirect() {
+    let elsewhere = MockServer::start().await;
+    let server = once(ResponseTemplate::new(307).insert_header("location", elsewhere.uri())).await;
+    ask("anthropic:m", &server, Message::human("Hi")).await.unwrap_err();
+    assert!(elsewhere.received_requests().await.unwrap().is_empty());
+}
+
+#[tokio::test]
+async fn an_attachment_that_a_provider_cannot_take_becomes_a_note() {
+    let server = once(stream(anthropic())).await;
+    let sound = json!({"type": "audio", "base64": "SOUND", "mime_type": "audio/wav"});
+    let message = Message::human(Content::with_attachments("Hi".into(), vec![sound]));
+    ask("anthropic:m", &server, message).await.unwrap();
+    let sent = String::from_utf8(server.received_requests().await.unwrap().remove(0).body).unwrap();
+    assert!(sent.contains("left_out") && !sent.contains("SOUND"), "{sent}");
+}
+
+#[tokio::test]
+async fn a_conversation_that_ollama_has_shortened_is_an_error() {
+    for (context, fits) in [(4_096, false), (32_768, true)] {
+        let server = once(stream(ollama())).await;
+        let loaded = json!({"models": [{"name": "m:latest", "context_length": context}]});
+        let loaded = ResponseTemplate::new(200).set_body_json(loaded);
+        Mock::given(path("/api/ps")).respond_with(loaded).mount(&server).await;
+        let reply = ask("ollama:m", &server, Message::human("word ".repeat(10_000))).await;
+        assert_eq!(
+            reply.map_err(|error| error.0.contains("OLLAMA_CONTEXT_LENGTH")).err(),
+            (!fits).then_some(true)
+        );
+    }
 }

@@ -196,7 +196,7 @@ async fn the_supervisors_model_cannot_approve() {
 
 #[tokio::test(start_paused = true)]
 async fn a_task_with_a_task_of_its_own_ends_after_it_even_with_one_slot() {
-    let server = Server::builder().max_running(1).start().await.unwrap();
+    let server = Server::builder().max_concurrent(1).start().await.unwrap();
     server.register("worker", behave);
     host(&server, "middle", &delegator(1, "sleep: 5"), on(&server, "worker"));
     host(&server, "boss", &delegator(1, "delegate"), on(&server, "middle"));
@@ -583,4 +583,17 @@ async fn a_question_travels_up_past_a_busy_sibling_and_deleting_the_top_stops_al
     assert!(notices(&server).await[0].contains("<question>may I?"));
     server.delete_thread(&TOP.into()).await.unwrap();
     assert!(threads(&server).await.iter().all(|thread| !thread.is_live()));
+}
+
+#[tokio::test(start_paused = true)]
+async fn deleting_a_supervisor_stops_its_tasks_on_other_servers() {
+    let (server, elsewhere) = (Server::start().await, Server::start().await);
+    elsewhere.register("worker", behave);
+    let spec =
+        AsyncSubAgent::new("worker", "Works.", "worker").with_client(Arc::new(elsewhere.client()));
+    host(&server, "boss", &delegator(1, "sleep: 600"), Middleware::builder().subagent(spec));
+    say(&server, "boss", "go").await;
+    assert!(threads(&elsewhere).await[0].is_live());
+    server.delete_thread(&TOP.into()).await.unwrap();
+    assert!(!threads(&elsewhere).await[0].is_live());
 }

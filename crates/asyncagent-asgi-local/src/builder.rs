@@ -13,7 +13,7 @@ use crate::{
 #[must_use]
 pub struct ServerBuilder {
     store: Arc<dyn Store>,
-    max_running: usize,
+    max_concurrent: usize,
     max_queued: usize,
     webhooks: Option<Arc<dyn WebhookSender>>,
 }
@@ -22,7 +22,7 @@ impl ServerBuilder {
     pub(crate) fn new() -> Self {
         Self {
             store: Arc::new(MemoryStore::new()),
-            max_running: 100_000,
+            max_concurrent: 100_000,
             max_queued: 1_000_000,
             webhooks: None,
         }
@@ -35,8 +35,8 @@ impl ServerBuilder {
 
     /// How many graphs may run at once, at least 1. Further runs wait as `pending`. The default
     /// is 100,000, since a graph that awaits a model costs little.
-    pub fn max_running(self, max_running: usize) -> Self {
-        Self { max_running, ..self }
+    pub fn max_concurrent(self, max_concurrent: usize) -> Self {
+        Self { max_concurrent, ..self }
     }
 
     /// How many runs of one graph may wait for a slot before more are refused. The default is a
@@ -62,7 +62,7 @@ impl ServerBuilder {
         let engine = Arc::new(Engine {
             store: self.store,
             graphs: Default::default(),
-            slots: Arc::new(hosted::semaphore(self.max_running)),
+            slots: Arc::new(hosted::semaphore(self.max_concurrent)),
             max_queued: self.max_queued,
             workers: Default::default(),
             causes: Default::default(),

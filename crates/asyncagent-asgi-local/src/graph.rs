@@ -1,4 +1,5 @@
 use async_trait::async_trait;
+use asyncagent_core::{JsonMap, ThreadId};
 
 use crate::{GraphError, RunContext, Step};
 
@@ -26,6 +27,10 @@ pub trait Graph: Send + Sync + 'static {
     async fn stand_by(&self, _thread: RunContext) -> Result<Standby, GraphError> {
         Ok(Standby::Done)
     }
+
+    /// Stops what a thread that was standing by had going elsewhere. It is called once the thread
+    /// has been deleted, with its last state.
+    async fn clean_up(&self, _thread: &ThreadId, _state: JsonMap) {}
 
     /// How many of its runs may be going at once, besides the server's own limit.
     fn max_concurrent(&self) -> Option<usize> {

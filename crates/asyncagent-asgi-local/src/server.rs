@@ -111,21 +111,24 @@ impl Server {
         self.write(id, Op::Append { step }).await.map(drop)
     }
 
-    /// Deletes a thread with its runs, messages and state. Its work stops, and so do the tasks
-    /// that it has on this server.
+    /// Deletes a thread with its runs, messages and state. Its work stops, and so do its tasks.
     pub async fn delete_thread(&self, id: &ThreadId) -> Result<()> {
-        if self.thread(id).await?.standby {
-            self.cancel_thread(id).await?;
-            let children = self.search(&ThreadQuery::children_of(id)).await?;
-            join_all(
-                children
-                    .iter()
-                    .filter(|child| child.is_live())
-                    .map(|child| self.cancel_thread(&child.id)),
-            )
-            .await;
+        let (thread, delete) = (self.thread(id).await?, Op::DeleteThread { idle_before: None });
+        if !thread.standby {
+            return self.write_and_stop(id, delete).await.map(drop);
         }
-        self.write_and_stop(id, Op::DeleteThread { idle_before: None }).await.map(drop)
+        self.cancel_thread(id).await?;
+        let state = self.engine.store.state(id).await?;
+        self.write_and_stop(id, delete).await?;
+        // Also those whose launch was cut off, which the state doesn't have.
+        let children = self.search(&ThreadQuery::children_of(id)).await?;
+        let live = children.iter().filter(|child| child.is_live());
+        join_all(live.map(|child| self.cancel_thread(&child.id))).await;
+        if let Some(hosted) = thread.latest().and_then(|run| self.engine.graph(&run.graph_id).ok())
+        {
+            hosted.graph.clean_up(id, state).await;
+        }
+        Ok(())
     }
 
     /// Deletes the threads that have been at rest for this long, and says how many. A thread

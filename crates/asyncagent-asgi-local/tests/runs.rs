@@ -69,7 +69,7 @@ async fn cancel_stops_the_work_for_good() {
 
 #[tokio::test(start_paused = true)]
 async fn a_panic_fails_only_its_own_run() {
-    let server = server_with(Server::builder().max_running(1)).await;
+    let server = server_with(Server::builder().max_concurrent(1)).await;
     server.register("broken", |run: RunContext| async move { Ok(run.messages()[7].clone()) });
     let (broken, fine) =
         (start(&server, say("broken", "x")).await, start(&server, say("worker", "y")).await);
@@ -86,7 +86,7 @@ async fn a_panic_fails_only_its_own_run() {
 
 #[tokio::test(start_paused = true)]
 async fn runs_past_the_limit_wait_in_order_and_a_full_queue_refuses() {
-    let server = server_with(Server::builder().max_running(2).max_queued(3)).await;
+    let server = server_with(Server::builder().max_concurrent(2).max_queued(3)).await;
     let mut runs = Vec::new();
     for _ in 0..5 {
         runs.push(start(&server, say("worker", "sleep: 10")).await);
@@ -105,7 +105,7 @@ async fn runs_past_the_limit_wait_in_order_and_a_full_queue_refuses() {
 
 #[tokio::test(start_paused = true)]
 async fn an_interrupt_keeps_the_input_of_runs_that_never_started() {
-    let server = server_with(Server::builder().max_running(1)).await;
+    let server = server_with(Server::builder().max_concurrent(1)).await;
     start(&server, say("worker", "sleep: 5")).await;
     let first = start(&server, say("worker", "one")).await;
     server.create_run(&first.thread_id, say("worker", "two")).await.unwrap();
@@ -187,7 +187,7 @@ impl<S: tracing::Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Links {
 async fn a_runs_span_follows_from_its_callers_also_when_it_was_queued() {
     let links = Links::default();
     tracing_subscriber::registry().with(links.clone()).init();
-    let server = server_with(Server::builder().max_running(1)).await;
+    let server = server_with(Server::builder().max_concurrent(1)).await;
     start(&server, say("worker", "sleep: 1")).await;
     let run = async { start(&server, say("worker", "hi")).await }
         .instrument(tracing::info_span!("supervisor"))

@@ -51,13 +51,12 @@ pub struct Suite<'a> {
     answers: bool,
     finds: bool,
     searches: bool,
-    error_text: bool,
 }
 
 impl<'a> Suite<'a> {
     /// The suite for a client that has the four required methods.
     pub fn new(client: &'a dyn Client, graph_id: &'a str) -> Self {
-        Self { client, graph_id, answers: false, finds: false, searches: false, error_text: true }
+        Self { client, graph_id, answers: false, finds: false, searches: false }
     }
 
     /// Declares [`Client::answer`].
@@ -73,11 +72,6 @@ impl<'a> Suite<'a> {
     /// Declares [`Client::search`].
     pub fn with_search(self) -> Self {
         Self { searches: true, ..self }
-    }
-
-    /// Declares that the protocol has no place for the text of a run's error.
-    pub fn without_error_text(self) -> Self {
-        Self { error_text: false, ..self }
     }
 
     /// Runs every check, side by side.
@@ -142,12 +136,7 @@ impl<'a> Suite<'a> {
         let task = self.start("fail: out of paper").await;
         let seen = self.outcome(&task).await;
         assert_eq!(seen.status, Status::Error);
-        if self.error_text {
-            assert!(
-                seen.error.as_ref().is_some_and(|text| text.contains("out of paper")),
-                "{seen:?}"
-            );
-        }
+        assert!(seen.error.as_ref().is_some_and(|text| text.contains("out of paper")), "{seen:?}");
         let task = self.update(&task, self.request("retry")).await;
         self.expect_result(&task, "fail: out of paper | retry").await;
     }

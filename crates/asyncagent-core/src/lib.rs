@@ -1,5 +1,6 @@
 #![doc = include_str!("../README.md")]
 
+mod address;
 mod client;
 #[cfg(feature = "clock")]
 pub mod clock;
@@ -13,12 +14,14 @@ mod message;
 mod observation;
 mod record;
 mod request;
+mod secrets;
 mod spec;
 mod state;
 mod status;
 mod tool;
 mod webhook;
 
+pub use address::{has_private_host, is_loopback, is_public_address};
 pub use async_trait::async_trait;
 pub use client::{Client, Features, Hint, TaskRef, check_each, in_order};
 pub use content::{Attachment, Content};
@@ -30,12 +33,13 @@ pub use message::{Message, Role, Usage};
 pub use observation::{Observation, Progress, Question};
 pub use record::{Location, Origin, RunRecord, TaskRecord};
 pub use request::{Launch, Lineage, RunRequest, TraceHeaders};
+pub use secrets::hide_secrets;
 pub use spec::{AsyncSubAgent, Headers, Mode, Protocol, UpdateStrategy, parse_http_url};
 pub use state::{Command, TaskState};
 pub use status::Status;
 pub use tool::{ToolCall, ToolSpec};
 pub use uuid::Uuid;
-pub use webhook::{WebhookCall, WebhookError, WebhookSender, has_private_host, is_public_address};
+pub use webhook::{WebhookCall, WebhookError, WebhookSender};
 
 /// A JSON object.
 pub type JsonMap = serde_json::Map<String, serde_json::Value>;

@@ -103,6 +103,9 @@ pub struct Launch {
 }
 
 impl Launch {
+    /// The metadata key that [`described`](Self::described) sets.
+    pub const DESCRIPTION: &str = "description";
+
     /// A launch on a new thread, with no metadata.
     pub fn new(run: RunRequest) -> Self {
         Self::on(ThreadId::generate(), run)
@@ -111,6 +114,15 @@ impl Launch {
     /// A launch on a thread with the given id.
     pub fn on(thread_id: ThreadId, run: RunRequest) -> Self {
         Self { thread_id, metadata: JsonMap::new(), max_tasks: None, run }
+    }
+
+    /// Puts the start of the task's text in the metadata, so that a person can tell threads apart.
+    pub fn described(mut self) -> Self {
+        let text = self.run.messages.last().map(Message::text).unwrap_or_default();
+        let start = &text[..text.floor_char_boundary(200)];
+        let shown = if start.len() < text.len() { format!("{start}…") } else { start.into() };
+        self.metadata.insert(Self::DESCRIPTION.into(), shown.into());
+        self
     }
 }
 

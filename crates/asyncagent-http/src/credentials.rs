@@ -1,6 +1,6 @@
 //! Which credentials go to which server.
 
-use asyncagent_core::{AsyncSubAgent, Headers, SpecError};
+use asyncagent_core::{AsyncSubAgent, Headers, SpecError, hide_secrets};
 use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
 use url::Url;
 
@@ -69,26 +69,13 @@ pub fn headers(
 }
 
 pub fn is_loopback(url: &Url) -> bool {
-    match url.host() {
-        Some(url::Host::Ipv4(address)) => address.is_loopback(),
-        Some(url::Host::Ipv6(address)) => address.is_loopback(),
-        host => host == Some(url::Host::Domain("localhost")),
-    }
+    url.host_str().is_some_and(asyncagent_core::is_loopback)
 }
 
-/// Removes our credentials from an error body, since some servers quote them back.
-pub fn scrub(mut text: String, headers: &HeaderMap) -> String {
-    let values = headers
-        .values()
-        .filter(|value| value.is_sensitive())
-        .filter_map(|value| value.to_str().ok());
-    // The last word is the token of `Bearer TOKEN`. A very short one would match ordinary text.
-    for secret in
-        values.filter_map(|value| value.rsplit(' ').next()).filter(|secret| secret.len() >= 4)
-    {
-        text = text.replace(secret, "[hidden]");
-    }
-    text
+/// Removes our credentials from an error body.
+pub fn scrub(text: String, headers: &HeaderMap) -> String {
+    let secrets = headers.values().filter(|value| value.is_sensitive());
+    hide_secrets(text, secrets.filter_map(|value| value.to_str().ok()))
 }
 
 #[cfg(test)]

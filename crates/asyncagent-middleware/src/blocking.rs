@@ -4,7 +4,7 @@ use asyncagent_core::{Command, ToolCall};
 use serde_json::Value;
 use tokio::runtime::{Builder, Runtime};
 
-use crate::{Conversation, Middleware, TaskError, middleware::Shared};
+use crate::{Conversation, Middleware, TaskError, TaskView, middleware::Shared};
 
 const ASYNC_ONLY: &str = "an in-process subagent can't be used from the blocking entry: \
     use the async entry, or give the subagent a `url`";
@@ -71,6 +71,21 @@ impl Blocking {
     /// See [`Middleware::wake_or_done`].
     pub fn wake_or_done(&self, conversation: &Conversation) -> bool {
         self.block_on(self.middleware.wake_or_done(conversation))
+    }
+
+    /// See [`Middleware::settle`].
+    pub fn settle(&self, conversation: &Conversation) -> Command {
+        self.block_on(self.middleware.settle(conversation))
+    }
+
+    /// See [`Middleware::tasks`].
+    pub fn tasks(&self, conversation: &Conversation) -> Vec<TaskView> {
+        self.block_on(self.middleware.tasks(conversation))
+    }
+
+    /// See [`Middleware::cancel_all`].
+    pub fn cancel_all(&self, conversation: &Conversation) -> Command {
+        self.block_on(self.middleware.cancel_all(conversation))
     }
 
     /// See [`Middleware::answer`].

@@ -61,10 +61,10 @@ impl Middleware {
         for (task, snapshot) in &mut snapshots {
             for outcome in snapshot.news().collect::<Vec<_>>() {
                 let Some(run) = snapshot.record.run(outcome.key) else { continue };
-                outcomes.add(
-                    Report::full(&self.0.names, snapshot, run, 0, page),
-                    TaskMetadata::new(&snapshot.record, run),
-                );
+                let error =
+                    outcome.seen.error.as_ref().map(|error| report::shorten(error, 300).into());
+                let about = TaskMetadata { error, ..TaskMetadata::new(&snapshot.record, run) };
+                outcomes.add(Report::full(&self.0.names, snapshot, run, 0, page), about);
                 snapshot.mark_reported(&outcome);
             }
             task.release(&snapshot.record);

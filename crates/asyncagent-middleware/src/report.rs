@@ -35,6 +35,9 @@ pub struct TaskMetadata {
     pub subagent: String,
     /// The run's status.
     pub status: Status,
+    /// The start of the run's error, in a notice.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
 }
 
 impl TaskMetadata {
@@ -51,6 +54,7 @@ impl TaskMetadata {
             graph_id: record.graph_id.to_string(),
             subagent: record.agent_name.to_string(),
             status: run.status.clone(),
+            error: None,
         }
     }
 

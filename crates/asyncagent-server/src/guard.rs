@@ -1,7 +1,6 @@
 //! Who may call.
 
-use std::net::IpAddr;
-
+use asyncagent_core::is_loopback;
 use axum::{
     extract::{Request, State},
     http::{StatusCode, header, uri::Authority},
@@ -69,7 +68,5 @@ fn admit(api: &Api, request: &Request) -> Result<()> {
 fn is_allowed(api: &Api, host: &str) -> bool {
     let Ok(authority) = host.parse::<Authority>() else { return false };
     let name = authority.host();
-    name.trim_matches(['[', ']']).parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
-        || name.eq_ignore_ascii_case("localhost")
-        || api.hosts.iter().any(|allowed| allowed.eq_ignore_ascii_case(name))
+    is_loopback(name) || api.hosts.iter().any(|allowed| allowed.eq_ignore_ascii_case(name))
 }

@@ -64,8 +64,8 @@ impl Source {
         let mut builder = Server::builder();
         if let Some(config) = config {
             builder = builder.webhooks(Webhooks::default());
-            if let Some(limit) = config.limits.max_running {
-                builder = builder.max_running(limit.get());
+            if let Some(limit) = config.limits.max_concurrent {
+                builder = builder.max_concurrent(limit.get());
             }
             if let Some(limit) = config.limits.max_queued {
                 builder = builder.max_queued(limit);

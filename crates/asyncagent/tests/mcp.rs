@@ -73,7 +73,7 @@ async fn the_example_edits_a_file_only_once_a_person_allows_it() {
 
 #[tokio::test]
 #[ignore = "needs a real MCP server: cargo xtask test"]
-async fn a_server_over_http_gets_its_headers() {
+async fn a_server_over_http_gets_its_headers_and_all_of_its_result_arrives() {
     let (scratch, python) = (Project::empty(), env::var("INTEROP_PYTHON").unwrap());
     let mut server =
         scratch.program(&python, &[&from_root("interop/mcp_http_server.py")]).spawn().unwrap();
@@ -83,8 +83,27 @@ async fn a_server_over_http_gets_its_headers() {
     let project = Project::new(format!(
         "[agents.supervisor]\n{model_lines}\nmcp.web = {{ url = 'http://127.0.0.1:{port}/mcp', headers = {{ x-token = '${{TOKEN}}' }} }}"
     ));
-    let chat = finish(project.command(&["chat"]).env("TOKEN", "T1"), "call whoami {}\n").await;
-    assert!(chat.out.contains("heard: token T1"), "{}{}", chat.out, chat.err);
+    let chat = finish(
+        project.command(&["chat"]).env("TOKEN", "T1"),
+        "call whoami {}\ncall rows_find {}\n",
+    )
+    .await;
+    assert!(chat.out.contains("heard: token T1\n"), "{}{}", chat.out, chat.err);
+    assert_says(&chat.out, r#"heard: Found.EMBEDDED{"rows":[7]}"#);
+}
+
+#[tokio::test]
+async fn a_servers_error_shows_neither_its_url_nor_its_headers() {
+    let server = wiremock::MockServer::start().await;
+    let quote = wiremock::ResponseTemplate::new(400).set_body_string("bad Bearer HEADERKEY");
+    wiremock::Mock::given(wiremock::matchers::any()).respond_with(quote).mount(&server).await;
+    for base in [server.uri(), "http://127.0.0.1:0".into()] {
+        let project = Project::new(format!(
+            "[agents.supervisor]\nmodel = 'ollama:m'\nmcp.web = {{ url = '{base}/?key=URLKEY', headers = {{ authorization = 'Bearer HEADERKEY' }} }}"
+        ));
+        let said = project.run(&["chat"], "").await.err;
+        assert!(said.contains("can't be used") && !said.contains("KEY"), "{said}");
+    }
 }
 
 #[tokio::test]

@@ -45,7 +45,8 @@ pub fn request(request: ModelRequest<'_>, kind: AdapterKind) -> ChatRequest {
                 );
                 response.fn_name = message.name().map(Into::into);
                 messages.push(response.into());
-                attachments.extend(message.content.attachments().map(attachment));
+                attachments
+                    .extend(message.content.attachments().map(|block| attachment(block, kind)));
             }
             Role::Ai => messages.extend(assistant(message, kind)),
             Role::System => messages.push(ChatMessage::system(message.text().into_owned())),
@@ -53,8 +54,10 @@ pub fn request(request: ModelRequest<'_>, kind: AdapterKind) -> ChatRequest {
                 let text = Some(message.text())
                     .filter(|text| !text.is_empty())
                     .map(ContentPart::from_text);
-                let parts: Vec<_> =
-                    text.into_iter().chain(message.content.attachments().map(attachment)).collect();
+                let parts: Vec<_> = text
+                    .into_iter()
+                    .chain(message.content.attachments().map(|block| attachment(block, kind)))
+                    .collect();
                 messages.push(ChatMessage::user(MessageContent::from_parts(parts)));
             }
         }
@@ -92,12 +95,22 @@ fn assistant(message: &Message, kind: AdapterKind) -> Option<ChatMessage> {
     (parts.len() > reasoning).then(|| ChatMessage::assistant(MessageContent::from_parts(parts)))
 }
 
-fn attachment(block: &Value) -> ContentPart {
+/// What a provider can't take becomes a note, since it would otherwise fail every later call.
+fn attachment(block: &Value, kind: AdapterKind) -> ContentPart {
+    let takes = |media_type: &str, inline: bool| match (kind, media_type) {
+        (AdapterKind::Gemini, _) => true,
+        (AdapterKind::Ollama, _) => inline && media_type.starts_with("image/"),
+        (_, "image/png" | "image/jpeg" | "image/gif" | "image/webp") => true,
+        (_, "application/pdf") => inline || kind == AdapterKind::Anthropic,
+        _ => false,
+    };
     match Attachment::read(block) {
-        Attachment::Base64 { media_type, data } => {
+        Attachment::Base64 { media_type, data } if takes(media_type, true) => {
             ContentPart::from_binary_base64(media_type, data, None)
         }
-        Attachment::Url { media_type, url } => ContentPart::from_binary_url(media_type, url, None),
+        Attachment::Url { media_type, url } if takes(media_type, false) => {
+            ContentPart::from_binary_url(media_type, url, None)
+        }
         other => ContentPart::from_text(other.to_string()),
     }
 }

@@ -1,14 +1,20 @@
 //! Real models, through `genai`.
 
 mod convert;
+mod fault;
+mod ollama;
 
-use std::time::Duration;
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
-use asyncagent_core::{Message, Uuid, async_trait, error_chain, parse_http_url};
+use asyncagent_core::{Message, Uuid, async_trait, error_chain, hide_secrets, parse_http_url};
 use backon::{ExponentialBuilder, Retryable};
+use fault::Fault;
 use futures::StreamExt;
 use genai::{
-    ModelIden,
+    ModelIden, ServiceTarget,
     adapter::AdapterKind,
     chat::{CacheControl, ChatOptions, ChatStreamEvent},
     resolver::{AuthData, Endpoint},
@@ -24,7 +30,8 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 /// `genai` knows. Replies are streamed, and passing faults are retried up to five times.
 #[derive(Clone)]
 pub struct Provider {
-    client: genai::Client,
+    /// Made on first use, since reading the system's certificates is slow.
+    clients: Arc<OnceLock<Result<(reqwest::Client, genai::Client), String>>>,
     model: ModelIden,
     base_url: Option<String>,
     api_key: Option<AuthData>,
@@ -44,9 +51,12 @@ impl Provider {
         let kind = AdapterKind::from_lower_str(&provider.to_lowercase()).ok_or_else(|| {
             ModelError(format!("there is no provider `{provider}`: use one such as {USUAL}"))
         })?;
-        let client =
-            genai::Client::builder().build().map_err(|error| ModelError(error.to_string()))?;
-        Ok(Self { client, model: ModelIden::new(kind, model), base_url: None, api_key: None })
+        Ok(Self {
+            clients: Arc::default(),
+            model: ModelIden::new(kind, model),
+            base_url: None,
+            api_key: None,
+        })
     }
 
     /// Talks to another server. It gets no key but one from [`with_api_key`](Self::with_api_key).
@@ -67,13 +77,42 @@ impl Provider {
         self.model.adapter_kind.default_key_env_name().filter(|_| needed)
     }
 
+    fn clients(&self) -> Result<&(reqwest::Client, genai::Client), Fault> {
+        let build = || {
+            // A key in a provider's own header would follow a redirect to any host.
+            let http =
+                reqwest::Client::builder().redirect(reqwest::redirect::Policy::none()).build();
+            let http = http.map_err(|error| error_chain(&error))?;
+            let client = genai::Client::builder().with_reqwest(http.clone()).build();
+            Ok((http, client.map_err(|error| error.to_string())?))
+        };
+        self.clients.get_or_init(build).as_ref().map_err(Fault::lasting)
+    }
+
     async fn attempt(&self, request: ModelRequest<'_>) -> Result<Message, Fault> {
-        let mut target = self.client.resolve_service_target(self.model.clone()).await?;
+        let mut target = self.clients()?.1.resolve_service_target(self.model.clone()).await?;
         if let Some(url) = &self.base_url {
             (target.endpoint, target.auth) =
                 (Endpoint::from_owned(url.as_str()), AuthData::from_single("none"));
         }
         target.auth = self.api_key.clone().unwrap_or(target.auth);
+        let key = target
+            .auth
+            .single_key_value()
+            .ok()
+            .filter(|_| self.api_key.is_some() || self.key_variable().is_some());
+        self.exchange(target, request).await.map_err(|fault| {
+            let text = hide_secrets(fault.text, key.as_deref());
+            Fault { text: text.chars().take(1_000).collect(), ..fault }
+        })
+    }
+
+    async fn exchange(
+        &self,
+        target: ServiceTarget,
+        request: ModelRequest<'_>,
+    ) -> Result<Message, Fault> {
+        let ((http, client), endpoint) = (self.clients()?, target.endpoint.clone());
         let mut options = ChatOptions::default()
             .with_capture_content(true)
             .with_capture_tool_calls(true)
@@ -87,8 +126,7 @@ impl Provider {
             options = options.with_cache_control(CacheControl::Ephemeral);
         }
 
-        let mut events = self
-            .client
+        let mut events = client
             .exec_chat_stream(target, convert::request(request, kind), Some(&options))
             .await?
             .stream;
@@ -96,45 +134,23 @@ impl Provider {
         while let Some(event) = events.next().await {
             match event? {
                 ChatStreamEvent::Chunk(chunk) => (request.on_text)(&id, &chunk.content),
-                ChatStreamEvent::End(end) => return Ok(convert::reply(end, id, kind)),
+                ChatStreamEvent::End(end) => {
+                    if kind == AdapterKind::Ollama {
+                        ollama::check_fit(
+                            http,
+                            endpoint.base_url(),
+                            &self.model.model_name,
+                            request,
+                        )
+                        .await?;
+                    }
+                    return Fault::of_ending(&end, kind)
+                        .map_or_else(|| Ok(convert::reply(end, id, kind)), Err);
+                }
                 _ => {}
             }
         }
-        Err(Fault { text: "its reply broke off".into(), passing: true, retry_after: None })
-    }
-}
-
-struct Fault {
-    text: String,
-    passing: bool,
-    retry_after: Option<Duration>,
-}
-
-impl From<genai::Error> for Fault {
-    fn from(error: genai::Error) -> Self {
-        let error = match &error {
-            genai::Error::WebStream { error: inner, .. } => inner.downcast_ref().unwrap_or(&error),
-            _ => &error,
-        };
-        let passing = match error.status() {
-            Some(status) => matches!(status.as_u16(), 408 | 429 | 500..),
-            None => {
-                matches!(error, genai::Error::WebStream { .. } | genai::Error::ChatResponse { .. })
-            }
-        };
-        let seconds = error
-            .headers()
-            .and_then(|headers| headers.get("retry-after")?.to_str().ok()?.parse().ok());
-        let text = match error {
-            genai::Error::HttpError { status, body, .. } => format!("it answered {status}: {body}"),
-            genai::Error::WebStream { error, .. } => error_chain(&**error),
-            other => other.to_string(),
-        };
-        Self {
-            text: text.chars().take(1_000).collect(),
-            passing,
-            retry_after: seconds.map(Duration::from_secs),
-        }
+        Err(Fault::broke_off())
     }
 }
 

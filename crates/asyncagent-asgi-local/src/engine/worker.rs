@@ -144,7 +144,10 @@ async fn run_graph(hosted: &Hosted, run: &Run, context: RunContext) -> Ending {
     };
     match outcome {
         Ok(step) => Ending::Success(step),
-        Err(GraphError(Interruption::Failed(text))) => Ending::Error(text),
+        Err(GraphError(Interruption::Failed(text))) => {
+            let _ = Box::pin(context.save_draft()).await;
+            Ending::Error(text)
+        }
         Err(GraphError(Interruption::Asked(question))) => Ending::Question(question),
     }
 }

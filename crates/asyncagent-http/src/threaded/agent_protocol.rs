@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use super::{
-    Dialect, NewRun,
+    Creation, Dialect,
     run::{KEY, WireRun},
 };
 use crate::{
@@ -53,7 +53,7 @@ impl Dialect for AgentProtocol {
         &self,
         http: &Transport,
         thread: &ThreadId,
-        run: &NewRun<'_>,
+        run: &Creation<'_>,
     ) -> Result<Request, ClientError> {
         let request = run.request;
         let mut body = json!({"thread_id": thread, "agent_id": request.graph_id, "metadata": {KEY: request.key}});

@@ -6,7 +6,7 @@ use asyncagent_core::{
 use serde_json::{Value, json};
 
 use super::{
-    Dialect, NewRun,
+    Creation, Dialect,
     run::{KEY, WireRun},
 };
 use crate::{
@@ -84,7 +84,7 @@ impl Dialect for Langgraph {
         &self,
         http: &Transport,
         thread: &ThreadId,
-        run: &NewRun<'_>,
+        run: &Creation<'_>,
     ) -> Result<Request, ClientError> {
         let mut body = run_body(run.request, run.resume.as_ref());
         body["metadata"] = json!({KEY: run.request.key});

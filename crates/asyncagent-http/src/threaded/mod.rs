@@ -46,7 +46,7 @@ pub trait Dialect: Send + Sync + 'static {
         &self,
         http: &Transport,
         thread: &ThreadId,
-        run: &NewRun<'_>,
+        run: &Creation<'_>,
     ) -> Result<Request, ClientError>;
     fn get(&self, http: &Transport, task: &TaskRef) -> Result<Request, ClientError>;
     fn list(&self, http: &Transport, thread: &ThreadId) -> Result<Request, ClientError>;
@@ -81,7 +81,7 @@ pub trait Dialect: Send + Sync + 'static {
     }
 }
 
-pub struct NewRun<'a> {
+pub struct Creation<'a> {
     pub request: &'a RunRequest,
     pub resume: Option<Value>,
     /// Whether it may be sent again. A try that lands late must then not interrupt anything.
@@ -168,7 +168,7 @@ impl<D: Dialect> Threaded<D> {
     }
 
     /// Creates exactly one run, or says that the outcome is unknown.
-    async fn create_run(&self, thread: &ThreadId, run: NewRun<'_>) -> Result<RunId, ClientError> {
+    async fn create_run(&self, thread: &ThreadId, run: Creation<'_>) -> Result<RunId, ClientError> {
         let (doubt, blind) = (AtomicBool::new(false), AtomicBool::new(false));
         let look = || async {
             self.look_up(thread, run.request.key).await.map_err(|error| {
@@ -382,7 +382,7 @@ impl<D: Dialect> Client for Threaded<D> {
         let run_id = self
             .create_run(
                 &thread,
-                NewRun { request: &mark(launch.run), resume: None, repeatable: true },
+                Creation { request: &mark(launch.run), resume: None, repeatable: true },
             )
             .await?;
         Ok(TaskRef::new(thread, run_id))
@@ -416,7 +416,7 @@ impl<D: Dialect> Client for Threaded<D> {
         request.messages.splice(..0, self.lost_input(&task.thread_id, &runs).await?);
         let repeatable = runs.iter().any(|run| run.key.is_some());
         match self
-            .create_run(&task.thread_id, NewRun { request: &request, resume: None, repeatable })
+            .create_run(&task.thread_id, Creation { request: &request, resume: None, repeatable })
             .await
         {
             Err(ClientError::Http { status: 409, .. }) => Err(ClientError::StillRunning),
@@ -435,7 +435,7 @@ impl<D: Dialect> Client for Threaded<D> {
         request: RunRequest,
     ) -> Result<RunId, ClientError> {
         let resume = Some(self.dialect.resume(&self.http, &task.thread_id, answer).await?);
-        self.create_run(&task.thread_id, NewRun { request: &request, resume, repeatable: true })
+        self.create_run(&task.thread_id, Creation { request: &request, resume, repeatable: true })
             .await
     }
 

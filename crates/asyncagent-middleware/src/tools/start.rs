@@ -196,9 +196,7 @@ fn prepare(
     let mut launch = Launch::on(thread_for(key), turn.with_context(run, &subagent.location));
     (launch.metadata, launch.max_tasks) =
         (lineage.to_metadata(&spec.name), Some(turn.shared.max_tasks));
-    // So that a person who lists the server's threads can tell them apart.
-    launch.metadata.insert("description".into(), shorten(description, 100).into());
-    Ok(launch)
+    Ok(launch.described())
 }
 
 /// `task` is the confirmed run or, failing that, the thread where it may turn up.

@@ -2,14 +2,17 @@
 
 use std::{collections::HashMap, process::Stdio, sync::Arc, time::Duration};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
 use asyncagent_agent::Tool;
 use asyncagent_asgi_local::{GraphError, RunContext};
-use asyncagent_core::{Content, ToolSpec, async_trait, parse_http_url};
+use asyncagent_core::{Content, ToolSpec, async_trait, hide_secrets, parse_http_url};
 use futures::future::try_join_all;
 use rmcp::{
     Peer, RoleClient, ServiceExt,
-    model::{CallToolRequest, CallToolRequestParams, ClientRequest, RequestId, ServerResult},
+    model::{
+        CallToolRequest, CallToolRequestParams, CallToolResult, ClientRequest, RequestId,
+        ServerResult,
+    },
     service::{PeerRequestOptions, RunningService},
     transport::{
         StreamableHttpClientTransport, streamable_http_client::StreamableHttpClientTransportConfig,
@@ -42,6 +45,8 @@ struct Connection {
 
 struct McpServer {
     address: Address,
+    /// What errors may quote, and must not show.
+    secrets: Vec<String>,
     connection: Mutex<Option<Connection>>,
 }
 
@@ -74,7 +79,31 @@ impl McpServer {
                 "an MCP server has either `command` (with `env`, `cwd`) or `url` (with `headers`)",
             )),
         };
-        Ok(Self { address, connection: Mutex::default() })
+        let url = server.url.as_deref().and_then(|url| parse_http_url(url).ok()).map(String::from);
+        let headers = server.headers.expose().unwrap_or_default().into_values().map(String::from);
+        Ok(Self {
+            address,
+            secrets: url.into_iter().chain(headers).collect(),
+            connection: Mutex::default(),
+        })
+    }
+
+    fn describe(&self, error: &anyhow::Error) -> String {
+        hide_secrets(format!("{error:#}"), self.secrets.iter().map(String::as_str))
+    }
+
+    async fn call(&self, params: CallToolRequestParams) -> Result<CallToolResult> {
+        let peer = self.peer().await?;
+        let request = ClientRequest::CallToolRequest(CallToolRequest::new(params));
+        let pending =
+            peer.send_cancellable_request(request, PeerRequestOptions::no_options()).await?;
+        let mut guard = CancelOnDrop(Some((peer, pending.id.clone())));
+        let response = pending.await_response().await;
+        guard.0 = None;
+        match response? {
+            ServerResult::CallToolResult(result) => Ok(result),
+            _ => bail!("the server's reply isn't a tool's result"),
+        }
     }
 
     async fn connect(&self) -> Result<Connection> {
@@ -83,11 +112,7 @@ impl McpServer {
             Address::Http(config) => {
                 let service =
                     ().serve(StreamableHttpClientTransport::from_config((**config).clone())).await;
-                // The library's error quotes the URL, which may hold a key.
-                let service = service.map_err(|error| {
-                    anyhow!("{}", error.to_string().replace(&*config.uri, "its url"))
-                })?;
-                return Ok(Connection { service, _process: None });
+                return Ok(Connection { service: service?, _process: None });
             }
         };
         let (mut child, group) = program.spawn(Stdio::piped())?;
@@ -139,26 +164,32 @@ pub async fn load(config: &Config, name: &str, agent: &AgentConfig) -> Result<Ve
         let server = Arc::new(McpServer::new(config, &table, server)?);
         let tools = async { anyhow::Ok(server.peer().await?.list_all_tools().await?) }.await;
         let tools = tools.map_err(|error| {
-            config.mistake(&table, format!("the MCP server `{label}` can't be used: {error:#}"))
+            config.mistake(
+                &table,
+                format!("the MCP server `{label}` can't be used: {}", server.describe(&error)),
+            )
         })?;
         anyhow::Ok((label, server, tools))
     });
     let (mut tools, mut owners) = (Vec::new(), HashMap::new());
     for (label, server, listed) in try_join_all(listings).await? {
         for tool in listed {
-            if let Some(other) = owners.insert(tool.name.to_string(), label) {
+            if let Some(other) = owners.insert(model_name(&tool.name), label) {
                 let problem = format!(
                     "`{other}` and `{label}` both have a tool `{}`: give them to different agents",
                     tool.name
                 );
                 return Err(config.mistake(&["agents", name, "mcp", label], problem));
             }
-            let needs_approval = agent.approve.iter().any(|named| *named == tool.name);
+            let needs_approval =
+                agent.approve.iter().any(|named| model_name(named) == model_name(&tool.name));
             tools.push(McpTool { server: server.clone(), tool, needs_approval });
         }
     }
     // A misspelt name would let the tool run with nobody asked.
-    if let Some(unknown) = agent.approve.iter().find(|named| !owners.contains_key(*named)) {
+    if let Some(unknown) =
+        agent.approve.iter().find(|named| !owners.contains_key(&model_name(named)))
+    {
         let names: Vec<_> = tools.iter().map(|tool| &*tool.tool.name).collect();
         let problem = format!(
             "no MCP server of this agent has a tool `{unknown}`. Its tools are: {}",
@@ -188,43 +219,21 @@ impl Tool for McpTool {
     fn spec(&self) -> ToolSpec {
         let description = self.tool.description.as_deref().unwrap_or_default().into();
         ToolSpec {
-            name: self.tool.name.to_string(),
+            name: model_name(&self.tool.name),
             description,
             parameters: json!(self.tool.input_schema),
         }
     }
 
     async fn call(&self, args: Value, _: RunContext) -> Result<Content, GraphError> {
-        let peer = self.server.peer().await?;
         let mut params = CallToolRequestParams::new(self.tool.name.clone());
         params.arguments = args.as_object().cloned();
-        let request = ClientRequest::CallToolRequest(CallToolRequest::new(params));
-        let pending =
-            peer.send_cancellable_request(request, PeerRequestOptions::no_options()).await?;
-        let mut guard = CancelOnDrop(Some((peer, pending.id.clone())));
-        let response = pending.await_response().await;
-        guard.0 = None;
-        let ServerResult::CallToolResult(result) = response? else {
-            return Err("the server's reply isn't a tool's result".into());
-        };
-
-        let blocks = result.content.iter().map(|block| json!(block));
-        let (texts, attachments): (Vec<_>, Vec<_>) =
-            blocks.partition(|block| Content::block_text(block).is_some());
-        let mut text = texts.iter().filter_map(Content::block_text).collect::<Vec<_>>().join("\n");
-        if text.is_empty() {
-            text = result.structured_content.map(|value| value.to_string()).unwrap_or_default();
-        }
-        if text.len() > MAX_TEXT {
-            text = format!(
-                "{}\n(Cut at {MAX_TEXT} of {} bytes. Ask for less.)",
-                &text[..text.floor_char_boundary(MAX_TEXT)],
-                text.len()
-            );
-        }
+        let result =
+            self.server.call(params).await.map_err(|error| self.server.describe(&error))?;
+        let content = content(&result);
         match result.is_error {
-            Some(true) => Err(text.into()),
-            _ => Ok(Content::with_attachments(text, attachments)),
+            Some(true) => Err(content.text().into()),
+            _ => Ok(content),
         }
     }
 
@@ -235,4 +244,42 @@ impl Tool for McpTool {
     fn is_safe_to_replay(&self) -> bool {
         self.tool.annotations.as_ref().is_some_and(|hints| hints.read_only_hint == Some(true))
     }
+}
+
+/// MCP allows names that model providers refuse, such as those with a dot.
+fn model_name(name: &str) -> String {
+    let plain = |c: char| if c.is_ascii_alphanumeric() || c == '-' { c } else { '_' };
+    name.chars().take(64).map(plain).collect()
+}
+
+/// All of a result's text in one piece, and its media beside it.
+fn content(result: &CallToolResult) -> Content {
+    let (mut texts, mut attachments) = (Vec::new(), Vec::new());
+    for block in result.content.iter().map(|block| json!(block)) {
+        match Content::block_text(&block).or(block["resource"]["text"].as_str()) {
+            Some(text) => texts.push(text.to_owned()),
+            None => attachments.push(block),
+        }
+    }
+    // Servers are asked to repeat structured content as text, and SDKs wrap plain values in it.
+    let repeats = |value: &Value| {
+        let values = [value].into_iter().chain(
+            value
+                .as_object()
+                .into_iter()
+                .flat_map(|fields| fields.values().filter(|_| fields.len() == 1)),
+        );
+        let says = |value: &Value, text: &String| {
+            *value == *text || serde_json::from_str::<Value>(text).is_ok_and(|said| said == *value)
+        };
+        values.into_iter().any(|value| texts.iter().any(|text| says(value, text)))
+    };
+    let structured = result.structured_content.as_ref().filter(|value| !repeats(value));
+    texts.extend(structured.map(Value::to_string));
+    let mut text = texts.join("\n");
+    if text.len() > MAX_TEXT {
+        let start = &text[..text.floor_char_boundary(MAX_TEXT)];
+        text = format!("{start}\n(Cut at {MAX_TEXT} of {} bytes. Ask for less.)", text.len());
+    }
+    Content::with_attachments(text, attachments)
 }

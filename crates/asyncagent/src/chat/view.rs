@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use asyncagent_asgi_local::{RunQuery, Server, Thread};
 use asyncagent_core::{Message, Role, Status, ThreadId, Unanswered};
-use asyncagent_middleware::{TaskMetadata, is_notice, is_roster};
+use asyncagent_middleware::{Names, TaskMetadata, is_notice, is_roster};
 
 use super::input::Printer;
 use crate::terminal::one_line;
@@ -148,7 +148,7 @@ impl View {
                     (self.print)(rest.trim_end());
                 }
                 if self.columns.is_some()
-                    && message.tool_calls.iter().any(|call| call.name.starts_with("wait_"))
+                    && message.tool_calls.iter().any(|call| call.name == Names::tasks().wait)
                 {
                     (self.print)("  Waiting for tasks. Type anything to go on.");
                 }
@@ -174,15 +174,11 @@ impl View {
             }
             _ if is_notice(message) && !is_roster(message) => {
                 // The model may not pass on why a task failed.
-                let errors = text
-                    .split("</async_task_notice>")
-                    .map(|outcome| outcome.split_once("<error>")?.1.split("</error>").next());
-                for (task, error) in tasks.iter().zip(errors) {
-                    let error = error.map(|error| {
-                        error.replace("&lt;", "<").replace("&gt;", ">").replace("&amp;", "&")
-                    });
-                    let why = error
-                        .map(|error| format!(" ({})", one_line(&error, 200)))
+                for task in &tasks {
+                    let why = task
+                        .error
+                        .as_ref()
+                        .map(|error| format!(" ({})", one_line(error, 200)))
                         .unwrap_or_default();
                     (self.print)(&format!("  [notice] {}{why}", line(task)));
                 }

@@ -120,7 +120,7 @@ pub struct EchoConfig {
 pub struct Limits {
     pub max_depth: Option<u32>,
     pub max_tasks: Option<usize>,
-    pub max_running: Option<std::num::NonZeroUsize>,
+    pub max_concurrent: Option<std::num::NonZeroUsize>,
     pub max_queued: Option<usize>,
 }
 

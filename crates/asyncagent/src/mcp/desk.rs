@@ -105,7 +105,13 @@ impl Desk {
     }
 
     /// Makes a call. One that `launches` is saved first, so that a restart can find what it did.
-    pub async fn call(&mut self, call: Message, launches: bool) -> Result<Command> {
+    /// One whose reply `is_unread` uses up no outcome.
+    pub async fn call(
+        &mut self,
+        call: Message,
+        launches: bool,
+        is_unread: impl FnOnce() -> bool,
+    ) -> Result<Command> {
         self.conversation.messages.clear();
         self.conversation.push(call);
         if launches {
@@ -115,6 +121,9 @@ impl Desk {
         }
         let command = self.subagents.run_tools(&self.conversation).await;
         self.conversation.messages.clear();
+        if is_unread() {
+            return Ok(Command::default());
+        }
         let kept = if launches { command.messages.clone() } else { Vec::new() };
         self.save(Command { messages: kept, tasks: command.tasks.clone() }).await?;
         Ok(command)

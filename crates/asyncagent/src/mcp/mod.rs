@@ -116,11 +116,16 @@ impl Handler {
                 return Ok(None);
             };
             let mut desk = desk.lock().await;
+            if context.ct.is_cancelled() {
+                return Ok(None);
+            }
             desk.save(Command { messages: Vec::new(), tasks }).await?;
             (desk, messages)
         } else {
             let mut desk = desk.lock().await;
-            let command = desk.call(call, name == names.start || name == names.update).await?;
+            let launches = name == names.start || name == names.update;
+            let is_unread = || name == names.check && context.ct.is_cancelled();
+            let command = desk.call(call, launches, is_unread).await?;
             (desk, command.messages)
         };
         // A host throws away the reply to a call that it cancelled.

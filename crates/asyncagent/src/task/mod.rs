@@ -14,8 +14,6 @@ use output::{Output, Row};
 use remote::Remote;
 use tokio::time::Instant;
 
-use crate::terminal::one_line;
-
 const FAILED: u8 = 1;
 const UNFINISHED: u8 = 3;
 const UNDONE: u8 = 4;
@@ -130,9 +128,9 @@ async fn act(remote: &Remote, output: &Output, action: Action) -> Result<u8> {
     let (client, sent) = (&remote.client, || Observation::new(Status::Pending));
     match action {
         Action::Start { graph, text, wait: waits } => {
-            let mut launch = Launch::new(RunRequest::new(graph.as_str(), instruction(text)?));
-            let description = one_line(&launch.run.text(), 200);
-            launch.metadata.insert(remote::DESCRIPTION.into(), description.as_str().into());
+            let launch =
+                Launch::new(RunRequest::new(graph.as_str(), instruction(text)?)).described();
+            let description = remote::description(&launch.metadata);
             let mut rows = [Row {
                 task: client.start(launch).await?,
                 graph_id: graph,

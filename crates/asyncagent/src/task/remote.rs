@@ -3,7 +3,9 @@
 use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
-use asyncagent_core::{AsyncSubAgent, Client, Hint, Observation, Status, parse_http_url};
+use asyncagent_core::{
+    AsyncSubAgent, Client, Hint, JsonMap, Launch, Observation, Status, is_loopback, parse_http_url,
+};
 use asyncagent_http::{Clients, Directory, Entry};
 use futures::{StreamExt, stream::BoxStream};
 use tokio::time::{Instant, timeout_at};
@@ -12,8 +14,6 @@ use super::output::Row;
 use crate::serve::KEY_VARIABLE;
 
 pub const URL_VARIABLE: &str = "ASYNCAGENT_URL";
-/// The metadata key under which `start` keeps the start of a task's text.
-pub const DESCRIPTION: &str = "description";
 
 pub struct Remote {
     pub client: Arc<dyn Client>,
@@ -34,8 +34,10 @@ impl Remote {
             spec.headers.insert(name, value);
         }
         // Our key is for our server, and not for any that a command line names.
-        let is_ours = matches!(host.as_deref(), Some("127.0.0.1" | "localhost" | "[::1]"))
-            || std::env::var(URL_VARIABLE).as_deref() == Ok(url);
+        let is_ours = match std::env::var(URL_VARIABLE) {
+            Ok(ours) => ours == url,
+            Err(_) => host.as_deref().is_some_and(is_loopback),
+        };
         if let Some(key) = std::env::var(KEY_VARIABLE)
             .ok()
             .filter(|key| is_ours && headers.is_empty() && !key.trim().is_empty())
@@ -84,9 +86,12 @@ impl Remote {
     }
 }
 
+pub fn description(metadata: &JsonMap) -> String {
+    metadata.get(Launch::DESCRIPTION).and_then(|text| text.as_str()).unwrap_or_default().into()
+}
+
 fn unseen(Entry { task, graph_id, metadata, .. }: Entry) -> Row {
-    let description =
-        metadata.get(DESCRIPTION).and_then(|text| text.as_str()).unwrap_or_default().into();
+    let description = description(&metadata);
     Row { task, graph_id, description, seen: Observation::new(Status::Pending) }
 }
 

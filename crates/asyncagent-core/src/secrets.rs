@@ -1,0 +1,9 @@
+/// Replaces credentials in an error's text, since some servers quote them back.
+pub fn hide_secrets<'a>(mut text: String, secrets: impl IntoIterator<Item = &'a str>) -> String {
+    // The last word is the token of `Bearer TOKEN`. A very short one would match ordinary text.
+    let tokens = secrets.into_iter().filter_map(|secret| secret.rsplit(' ').next());
+    for token in tokens.filter(|token| token.len() >= 4) {
+        text = text.replace(token, "[hidden]");
+    }
+    text
+}
