@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use xshell::{Shell, cmd};
 
 fn home(sh: &Shell) -> PathBuf {
@@ -49,7 +49,7 @@ pub fn python(sh: &Shell) -> Result<PathBuf> {
     Ok(venv.join("bin"))
 }
 
-/// A folder whose `node_modules` has the JavaScript SDK and the linter.
+/// A folder whose `node_modules` has the JavaScript SDK, the browser's driver and the linters.
 pub fn node(sh: &Shell) -> Result<PathBuf> {
     let folder = home(sh).join("node");
     cached(sh, &folder, "interop/package-lock.json", || {
@@ -62,29 +62,38 @@ pub fn node(sh: &Shell) -> Result<PathBuf> {
     Ok(folder)
 }
 
-/// The folder with `initdb` and `postgres`.
-pub fn postgres(sh: &Shell) -> Result<PathBuf> {
-    let find = || {
-        let debian = sh
-            .read_dir("/usr/lib/postgresql")
-            .unwrap_or_default()
-            .into_iter()
-            .map(|version| version.join("bin"));
-        let path = std::env::var_os("PATH").unwrap_or_default();
-        debian
-            .rev()
-            .chain(std::env::split_paths(&path))
-            .find(|folder| folder.join("initdb").exists())
-    };
+/// Finds a program, installing Debian's package of it if that is allowed.
+fn system(sh: &Shell, package: &str, find: impl Fn() -> Option<PathBuf>) -> Result<PathBuf> {
     if find().is_none() && rustix::process::geteuid().is_root() {
         let _ = cmd!(sh, "apt-get update")
             .run()
-            .and_then(|()| cmd!(sh, "apt-get install -y postgresql").run());
+            .and_then(|()| cmd!(sh, "apt-get install -y {package}").run());
     }
-    match find() {
-        Some(folder) => Ok(folder),
-        None => bail!(
-            "Aegra needs PostgreSQL. Run `sudo apt-get install postgresql` or `brew install postgresql`"
-        ),
-    }
+    find().with_context(|| {
+        format!("the tests need {package}: install it with apt-get or brew, and put it on PATH")
+    })
+}
+
+fn on_path() -> Vec<PathBuf> {
+    std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()).collect()
+}
+
+/// The folder with `initdb` and `postgres`.
+pub fn postgres(sh: &Shell) -> Result<PathBuf> {
+    system(sh, "postgresql", || {
+        let versions = sh.read_dir("/usr/lib/postgresql").unwrap_or_default();
+        let debian = versions.into_iter().rev().map(|version| version.join("bin"));
+        debian.chain(on_path()).find(|folder| folder.join("initdb").exists())
+    })
+}
+
+/// A browser for the page's tests.
+pub fn chromium(sh: &Shell) -> Result<PathBuf> {
+    system(sh, "chromium", || {
+        let names = ["chromium", "chromium-browser", "google-chrome"];
+        on_path()
+            .iter()
+            .flat_map(|folder| names.map(|name| folder.join(name)))
+            .find(|path| path.exists())
+    })
 }

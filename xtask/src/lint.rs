@@ -28,7 +28,9 @@ pub fn run(sh: &Shell) -> Result<()> {
     let (python, node) = (install::python(sh)?, install::node(sh)?);
     cmd!(sh, "{python}/ruff check --no-cache interop").run()?;
     cmd!(sh, "{python}/ruff format --no-cache --check interop").run()?;
-    Ok(cmd!(sh, "{node}/node_modules/.bin/oxlint --deny-warnings interop").run()?)
+    let (tools, page) = (node.join("node_modules/.bin"), "crates/asyncagent-server/page");
+    cmd!(sh, "{tools}/oxlint --deny-warnings interop {page}").run()?;
+    Ok(cmd!(sh, "{tools}/tsc --noEmit --strict --checkJs --target es2023 {page}/main.js").run()?)
 }
 
 fn boundaries(sh: &Shell) -> Result<()> {

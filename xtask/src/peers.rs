@@ -97,6 +97,7 @@ pub fn start(sh: &Shell) -> Result<Peers> {
     sh.set_var("INTEROP_POSTGRES_URL", format!("postgresql://postgres@127.0.0.1:{database}"));
     sh.set_var("INTEROP_POSTGRES_BIN", &postgres);
     sh.set_var("INTEROP_NODE", node);
+    sh.set_var("INTEROP_CHROMIUM", install::chromium(sh)?);
     Ok(peers)
 }
 

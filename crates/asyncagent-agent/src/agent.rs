@@ -3,6 +3,7 @@ use std::collections::{HashMap, HashSet};
 use asyncagent_asgi_local::{Graph, GraphError, RunContext, Standby, Step};
 use asyncagent_core::{JsonMap, Message, Role, ThreadId, ToolSpec, Uuid, async_trait};
 use asyncagent_middleware::Middleware;
+use tracing::Instrument;
 
 use crate::{Model, ModelRequest, Tool, calls, saved_tasks, session::Session};
 
@@ -106,7 +107,10 @@ impl Agent {
         let run = &session.run;
         let on_text = |id: &str, text: &str| run.stream_text(id, text);
         let request = ModelRequest::new(system.trim(), &session.conversation.messages, &self.specs);
-        let mut reply = self.model.reply(request.streaming_to(&on_text)).await?;
+        // At this level, so that a warning has these ids by default.
+        let span =
+            tracing::warn_span!("model", thread_id = %run.thread_id(), run_id = %run.run().id);
+        let mut reply = self.model.reply(request.streaming_to(&on_text)).instrument(span).await?;
 
         reply.role = Role::Ai;
         reply.id.get_or_insert_with(|| Uuid::now_v7().to_string());

@@ -9,6 +9,7 @@ use futures::{
     stream::{self, FuturesUnordered},
 };
 use serde_json::{Value, json};
+use tracing::Instrument;
 
 use crate::session::{Session, THINKING};
 
@@ -146,7 +147,8 @@ async fn output(
     if cut_off && !tool.is_safe_to_replay() {
         return Ok(None);
     }
-    tool.call(call.args.clone(), run.clone()).await.map(Some)
+    let span = tracing::info_span!("tool", name = call.name);
+    tool.call(call.args.clone(), run.clone()).instrument(span).await.map(Some)
 }
 
 fn plain(answer: &Value) -> String {

@@ -1,11 +1,14 @@
 use std::sync::Arc;
 
-use asyncagent_core::WebhookSender;
+use asyncagent_core::{TraceHeaders, WebhookSender};
 use tokio::sync::{Notify, mpsc};
 
 use crate::{
     Server, ServerError,
-    engine::{Engine, committer, dispatcher, events::Events, hosted, recovery, webhooks},
+    engine::{
+        Engine, SpanHook, committer, dispatcher, events::Events, follower, hosted, recovery,
+        webhooks,
+    },
     store::{MemoryStore, Store},
 };
 
@@ -16,6 +19,7 @@ pub struct ServerBuilder {
     max_concurrent: usize,
     max_queued: usize,
     webhooks: Option<Arc<dyn WebhookSender>>,
+    on_run_span: Option<Box<SpanHook>>,
 }
 
 impl ServerBuilder {
@@ -25,6 +29,7 @@ impl ServerBuilder {
             max_concurrent: 100_000,
             max_queued: 1_000_000,
             webhooks: None,
+            on_run_span: None,
         }
     }
 
@@ -50,6 +55,15 @@ impl ServerBuilder {
         Self { webhooks: Some(Arc::new(sender)), ..self }
     }
 
+    /// Ties runs into a distributed trace. `hook` gets each run's span, before it is entered, and
+    /// its caller's headers. What it returns becomes [`RunContext::trace`](crate::RunContext::trace).
+    pub fn on_run_span(
+        self,
+        hook: impl Fn(&tracing::Span, &TraceHeaders) -> TraceHeaders + Send + Sync + 'static,
+    ) -> Self {
+        Self { on_run_span: Some(Box::new(hook)), ..self }
+    }
+
     /// Starts the server. Work left in the store resumes as its graphs are registered.
     pub async fn start(self) -> Result<Server, ServerError> {
         let server = self.spawn();
@@ -66,6 +80,8 @@ impl ServerBuilder {
             max_queued: self.max_queued,
             workers: Default::default(),
             causes: Default::default(),
+            on_run_span: self.on_run_span,
+            committing: Default::default(),
             events: Arc::new(Events::new()),
             requests,
             dispatch: Arc::default(),
@@ -81,7 +97,7 @@ impl ServerBuilder {
         engine.spawn_loop(|weak| recovery::try_suspects_forever(weak, engine.suspects.clone()));
         if let Some(interval) = engine.store.sweep_interval() {
             engine.spawn_loop(|weak| recovery::sweep_forever(weak, interval));
-            engine.spawn_loop(|weak| recovery::follow_forever(weak, engine.store.clone()));
+            engine.spawn_loop(|weak| follower::follow_forever(weak, engine.store.clone()));
         }
         if let Some((sender, due)) = self.webhooks.zip(engine.webhooks_due.clone()) {
             engine.spawn_loop(|weak| webhooks::deliver_forever(weak, sender, due));

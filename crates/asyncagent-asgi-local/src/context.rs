@@ -86,9 +86,10 @@ impl RunContext {
         &self.0.run.settings.context
     }
 
-    /// The caller's trace headers.
+    /// The trace headers to pass on: the caller's, unless the server has a
+    /// [hook](crate::ServerBuilder::on_run_span).
     pub fn trace(&self) -> &TraceHeaders {
-        &self.0.run.settings.trace
+        self.0.worker.trace.as_deref().unwrap_or(&self.0.run.settings.trace)
     }
 
     /// 1 the first time, and more when the run resumes after a restart.

@@ -46,6 +46,9 @@ pub struct NewRun {
     pub answer: Option<Answer>,
     /// Strategy, context, timeout and so on.
     pub settings: RunSettings,
+    /// Take the context, timeout and webhook that `settings` leaves unset from the thread's latest
+    /// run. An answer always does.
+    pub keeps_settings: bool,
     /// If the thread doesn't exist, create it with this metadata.
     pub new_thread: Option<JsonMap>,
     /// Refuse to create the thread if this many live tasks share its root.
@@ -63,6 +66,7 @@ impl NewRun {
             messages: messages.into(),
             answer: None,
             settings: RunSettings::default(),
+            keeps_settings: false,
             new_thread: None,
             max_tasks: None,
             cause: tracing::Span::current(),

@@ -7,12 +7,14 @@ use std::{
 
 use asyncagent_core::{JsonMap, Message, Observation, RunId, ThreadId, Timestamp, clock};
 use futures::future::join_all;
+use metrics::gauge;
+use tokio::time::timeout;
 
 use crate::{
     Changes, Cursor, Draft, Graph, LocalClient, NewRun, Run, RunQuery, ServerBuilder, ServerError,
     Step, Subscription, Thread, ThreadQuery,
-    engine::{Engine, hosted::Hosted},
-    store::{Change, Exit, Op},
+    engine::{Engine, hosted::Hosted, worker::Worker},
+    store::{Change, Exit, Op, StoreError},
 };
 
 type Result<T> = std::result::Result<T, ServerError>;
@@ -234,13 +236,13 @@ impl Server {
         let fresh_id = run.id.clone().unwrap_or_else(RunId::generate);
         let cause = std::mem::replace(&mut run.cause, tracing::Span::none());
         if !cause.is_disabled() && hosted.is_some() {
-            engine.causes.lock().insert(fresh_id.clone(), cause);
+            engine.causes.insert(thread_id, fresh_id.clone(), cause);
         }
         let worker = offer.as_ref().map(|offer| offer.owner);
         let op = Op::CreateRun { run: Box::new(run), fresh_id: fresh_id.clone(), worker };
         let change = engine.submit(thread_id, op, offer).await;
         if !change.as_ref().is_ok_and(|change| change.dirty) {
-            engine.causes.lock().remove(&fresh_id);
+            engine.causes.take(thread_id, |run_id| *run_id == fresh_id);
         }
         change?.subject.ok_or(ServerError::NoRun(fresh_id))
     }
@@ -344,7 +346,7 @@ impl Server {
             }
             Ok(())
         };
-        tokio::time::timeout(Duration::from_secs(3), cascade).await.unwrap_or(Ok(()))
+        timeout(Duration::from_secs(3), cascade).await.unwrap_or(Ok(()))
     }
 
     /// Deletes a run that is over. Its messages stay.
@@ -369,9 +371,25 @@ impl Server {
         draft.as_ref().filter(|_| worker.run_id.as_ref() == Some(&run.id)).map(read)
     }
 
-    /// Succeeds if the server takes work, and its store answers.
+    /// Sets the gauges `asyncagent_runs_running` and `asyncagent_runs_queued`. Call it before
+    /// metrics are read.
+    pub async fn measure(&self) -> Result<()> {
+        let graphs: Vec<_> = self.engine.graphs.read().values().cloned().collect();
+        for Hosted { id, .. } in graphs.iter().map(|hosted| &**hosted) {
+            let runs_it =
+                |worker: &&Arc<Worker>| worker.run_id.is_some() && worker.hosted.id == *id;
+            let running = self.engine.workers.lock().values().filter(runs_it).count();
+            gauge!("asyncagent_runs_running", "graph" => id.clone()).set(running as f64);
+            let queued = self.engine.store.count_queued(id).await?;
+            gauge!("asyncagent_runs_queued", "graph" => id.clone()).set(queued as f64);
+        }
+        Ok(())
+    }
+
+    /// Succeeds if the server takes work, and its store answers within three seconds.
     pub async fn ready(&self) -> Result<()> {
-        self.engine.store.thread(&"".into()).await?;
+        let answer = timeout(Duration::from_secs(3), self.engine.store.thread(&"".into())).await;
+        answer.map_err(|_| StoreError::new("it doesn't answer"))??;
         if self.is_stopping() { Err(ServerError::Stopped) } else { Ok(()) }
     }
 

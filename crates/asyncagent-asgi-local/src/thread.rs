@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
 use asyncagent_core::{
-    JsonMap, Lineage, Message, OpenCalls, Question, RunId, Status, ThreadId, Timestamp,
+    JsonMap, Lineage, Message, OpenCalls, Question, RunId, Status, ThreadId, Timestamp, Usage,
 };
 use serde::{Deserialize, Serialize};
 
@@ -41,6 +41,9 @@ pub struct Thread {
     pub message_count: usize,
     /// How many runs it has been given.
     pub run_count: u64,
+    /// The tokens that all its runs took.
+    #[serde(default, skip_serializing_if = "Usage::is_zero")]
+    pub usage: Usage,
     /// Whether a graph has saved state on it.
     #[serde(default, skip_serializing_if = "is_default")]
     pub has_state: bool,
@@ -78,6 +81,7 @@ impl Thread {
             updated_at: now,
             message_count: 0,
             run_count: 0,
+            usage: Usage::default(),
             has_state: false,
             current: None,
             queue: Vec::new(),

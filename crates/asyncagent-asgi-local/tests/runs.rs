@@ -195,3 +195,39 @@ async fn a_runs_span_follows_from_its_callers_also_when_it_was_queued() {
     ended(&server, &run).await;
     assert!(links.0.lock().contains(&["run", "supervisor"]));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_destructor_that_panics_at_a_timeout_still_ends_the_run() {
+    struct Bomb;
+    impl Drop for Bomb {
+        fn drop(&mut self) {
+            panic!("boom");
+        }
+    }
+    let server = Server::start().await;
+    server.register("bomb", |_: RunContext| async {
+        let _bomb = Bomb;
+        std::future::pending::<Result<(), GraphError>>().await
+    });
+    let mut run = say("bomb", "go");
+    run.settings.timeout = Some(Duration::from_secs(1));
+    let run = ended(&server, &*start(&server, run).await).await;
+    assert_eq!(run.error.as_deref(), Some("the graph panicked: boom"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_follow_up_keeps_the_context_only_when_it_asks_to() {
+    let server = Server::start().await;
+    server.register("who", |run: RunContext| async move {
+        Ok(format!("{:?}", run.context().keys().next()))
+    });
+    let mut first = say("who", "go");
+    Arc::make_mut(&mut first.settings.context).insert("user".into(), 1.into());
+    let thread_id = start(&server, first).await.thread_id.clone();
+    for (keeps, seen) in [(true, r#"Some("user")"#), (false, "None")] {
+        let mut run = say("who", "again");
+        run.keeps_settings = keeps;
+        let run = ended(&server, &server.create_run(&thread_id, run).await.unwrap()).await;
+        assert_eq!(texts(&server, &run).await.last().unwrap(), seen);
+    }
+}

@@ -30,6 +30,11 @@ impl TraceHeaders {
         self.0.get(name).map(String::as_str)
     }
 
+    /// Each name with its value.
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.0.iter().map(|(name, value)| (name.as_str(), value.as_str()))
+    }
+
     /// Whether tracing is off.
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()

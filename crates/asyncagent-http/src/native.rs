@@ -62,6 +62,7 @@ impl Detecting {
         mut body: Value,
     ) -> Result<RunId, ClientError> {
         body["run_id"] = json!(request.key);
+        body["keep_settings"] = true.into();
         body["timeout_seconds"] = json!(request.timeout.map(|timeout| timeout.as_secs_f64()));
         let sent = self
             .http

@@ -261,7 +261,10 @@ impl Transport {
                 (began.elapsed().saturating_add(pause) < self.limits.deadline * 3 / 2)
                     .then_some(pause)
             })
-            .notify(|fault, _| ambiguous |= fault.ambiguous)
+            .notify(|fault, _| {
+                metrics::counter!("asyncagent_retries_total", "of" => "request").increment(1);
+                ambiguous |= fault.ambiguous;
+            })
             .await;
         outcome.map_err(|fault| Fault { ambiguous: fault.ambiguous || ambiguous, ..fault })
     }

@@ -1,11 +1,11 @@
 use std::{io, sync::Arc, time::Duration};
 
 use asyncagent_asgi_local::Server;
-use axum::{Router, extract::DefaultBodyLimit, middleware, serve::ListenerExt};
+use axum::{Router, extract::DefaultBodyLimit, middleware, routing::get, serve::ListenerExt};
 use secrecy::SecretString;
 use tokio::net::TcpListener;
 
-use crate::{error::Refusal, extract::MAX_BODY, guard, routes};
+use crate::{error::Refusal, extract::MAX_BODY, guard, page, routes};
 
 /// The HTTP interface of a [`Server`].
 #[must_use]
@@ -15,6 +15,8 @@ pub struct Api {
     pub(crate) hosts: Vec<String>,
     pub(crate) origins: Vec<String>,
     pub(crate) private_webhooks: bool,
+    pub(crate) metrics: Option<Box<dyn Fn() -> String + Send + Sync>>,
+    page: bool,
 }
 
 pub(crate) type App = Arc<Api>;
@@ -28,6 +30,8 @@ impl Api {
             hosts: Vec::new(),
             origins: Vec::new(),
             private_webhooks: false,
+            metrics: None,
+            page: false,
         }
     }
 
@@ -53,13 +57,27 @@ impl Api {
         Self { private_webhooks: allow, ..self }
     }
 
+    /// Adds the page that shows and steers tasks, at `/`.
+    pub fn with_page(self) -> Self {
+        Self { page: true, ..self }
+    }
+
+    /// Adds `/metrics`. `render` gives what your `metrics` recorder has, in Prometheus' format.
+    pub fn with_metrics(self, render: impl Fn() -> String + Send + Sync + 'static) -> Self {
+        Self { metrics: Some(Box::new(render)), ..self }
+    }
+
     /// Every route, with its guards and limits.
     pub fn router(self) -> Router {
-        let app = Arc::new(self);
-        routes::all()
-            .layer(DefaultBodyLimit::max(MAX_BODY))
+        let (app, mut api) = (Arc::new(self), routes::all());
+        if app.metrics.is_some() {
+            api = api.route("/metrics", get(routes::metrics));
+        }
+        let page = if app.page { page::routes() } else { Router::new() };
+        api.layer(DefaultBodyLimit::max(MAX_BODY))
             .layer(middleware::from_fn_with_state(app.clone(), guard::check))
             .with_state(app)
+            .merge(page)
     }
 
     /// Serves until the [`Server`] is shut down. Without a key, the listener must be on loopback.

@@ -118,10 +118,12 @@ pub fn require_uuid(id: &ThreadId) -> Result<()> {
 }
 
 pub fn page_size(limit: Option<usize>, default: usize) -> Result<usize> {
-    match limit.unwrap_or(default) {
-        limit @ ..=MAX_PAGE => Ok(limit),
-        _ => Err(Refusal::invalid(format!("`limit` may be at most {MAX_PAGE}"))),
-    }
+    page_size_up_to(MAX_PAGE, limit, default)
+}
+
+pub fn page_size_up_to(most: usize, limit: Option<usize>, default: usize) -> Result<usize> {
+    let limit = Some(limit.unwrap_or(default)).filter(|limit| *limit <= most);
+    limit.ok_or_else(|| Refusal::invalid(format!("`limit` may be at most {most}")))
 }
 
 /// Refuses, by name, any of these options that asks for something.

@@ -4,6 +4,7 @@ mod api;
 mod error;
 mod extract;
 mod guard;
+mod page;
 mod routes;
 mod run_body;
 mod stream;

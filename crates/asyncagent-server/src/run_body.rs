@@ -45,6 +45,8 @@ pub struct RunBody {
     thread_metadata: Option<JsonMap>,
     timeout_seconds: Option<f64>,
     max_tasks: Option<usize>,
+    #[serde(default, deserialize_with = "or_default")]
+    keep_settings: bool,
     #[serde(flatten)]
     rest: JsonMap,
 }
@@ -166,6 +168,7 @@ impl RunBody {
         settings.webhook = self.webhook.map(|url| webhook(api, url)).transpose()?;
         settings.timeout = self.timeout_seconds.map(timeout).transpose()?;
         (run.id, run.max_tasks) = (self.run_id.map(Into::into), self.max_tasks);
+        run.keeps_settings = self.keep_settings;
         run.new_thread = creates.then(|| self.thread_metadata.unwrap_or_default());
         Ok(run)
     }

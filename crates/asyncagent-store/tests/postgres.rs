@@ -128,3 +128,14 @@ async fn a_copy_loses_nothing_and_its_work_goes_on() {
     new.register("worker", conformance::behave);
     assert_eq!(new.join(&queued.thread_id, &queued.id).await.unwrap().status, Status::Success);
 }
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL: cargo xtask test"]
+async fn more_messages_than_one_statement_takes_are_stored_whole() {
+    let store = PostgresStore::open(&new_database().await).await.unwrap();
+    let server = Server::builder().store(store).start().await.unwrap();
+    let messages: Vec<_> = (0..5).map(|n| Message::human(n.to_string().repeat(3 << 20))).collect();
+    let id = server.create_thread(Default::default()).await.unwrap().id.clone();
+    server.append(&id, messages.clone().into()).await.unwrap();
+    assert!(server.messages(&id, 0..5).await.unwrap() == messages);
+}

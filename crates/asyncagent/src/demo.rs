@@ -3,19 +3,25 @@
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use asyncagent_agent::{Agent, ScriptedModel};
+use asyncagent_agent::{Agent, FnTool, ScriptedModel};
 use asyncagent_asgi_local::{GraphError, NewRun, RunContext, Server};
 use asyncagent_core::{AsyncSubAgent, Message, Role};
 use asyncagent_middleware::{Middleware, is_notice};
+use asyncagent_server::Api;
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
-use crate::{chat::View, terminal::say};
+use crate::{
+    chat::View,
+    serve::{Door, Listen},
+    terminal::{say, stop_requested},
+};
 
 const START: &str =
     "Count the primes below a million, list some squares, and look for an odd perfect number.";
 const ASK: &str = "How is the search going?";
 const STEER: &str = "Make it cubes instead of squares, and give up the search.";
+const PUBLISH: &str = "Publish the results.";
 
 /// The pauses stand for a model's thinking, so that there is time to steer.
 const STEP: Duration = Duration::from_millis(200);
@@ -61,6 +67,21 @@ async fn seek_odd_perfect(run: RunContext) -> Result<String, GraphError> {
     Ok(format!("{n} is perfect."))
 }
 
+/// An agent whose one tool needs a person's approval. The tool does nothing.
+fn publisher() -> Agent {
+    let model = ScriptedModel::from_fn(|messages| match messages.last() {
+        Some(last) if last.is_error() => Message::ai("You refused, so nothing was published."),
+        Some(last) if last.role == Role::Tool => Message::ai(last.content.clone()),
+        _ => Message::ai("The page is ready.")
+            .with_call("publish", json!({"page": "primes-and-cubes"})),
+    });
+    let publish =
+        FnTool::new("publish", "Publishes a page.", json!({"type": "object"}), |_, _| async {
+            Ok("You approved. A real tool would have published it.")
+        });
+    Agent::new(model).with_tool(publish.needing_approval())
+}
+
 /// What a model would say next. Results and progress are read from the conversation.
 fn script(messages: &[Message]) -> Message {
     let task = ScriptedModel::task;
@@ -91,7 +112,13 @@ fn script(messages: &[Message]) -> Message {
                     )
                     .with_call("cancel_async_task", json!({"task_id": task(2)}));
             }
-            (_, Some("start_async_task")) => "All three are running. We can keep talking.".into(),
+            (PUBLISH, _) => {
+                return Message::ai("").with_call(
+                    "start_async_task",
+                    start("publisher", "Publish the primes and the cubes."),
+                );
+            }
+            (_, Some("start_async_task")) => "That is running. We can keep talking.".into(),
             (_, Some("check_async_task")) => {
                 let report: Value = serde_json::from_str(&text).unwrap_or_default();
                 format!(
@@ -100,6 +127,7 @@ fn script(messages: &[Message]) -> Message {
                 )
             }
             (_, Some(_)) => "The list is on cubes now, and the search is stopped.".into(),
+            _ if text.contains("<question>") => "The publisher needs your approval.".into(),
             _ if is_notice(message) => {
                 let results = text
                     .split("<result>")
@@ -107,7 +135,7 @@ fn script(messages: &[Message]) -> Message {
                     .filter_map(|rest| rest.split("</result>").next());
                 format!("A result is in. {}", results.collect::<Vec<_>>().join(" "))
             }
-            _ => continue,
+            _ => "I am scripted, and know only the demo's lines.".into(),
         };
         sentences.insert(0, sentence);
     }
@@ -115,7 +143,17 @@ fn script(messages: &[Message]) -> Message {
     Message::ai(sentences.join(" "))
 }
 
-pub async fn run() -> Result<()> {
+#[derive(clap::Args)]
+pub struct Options {
+    /// Also shows the tasks on a page, and leaves it open.
+    #[arg(long)]
+    serve: bool,
+    #[command(flatten)]
+    listen: Listen,
+}
+
+pub async fn run(Options { serve, listen }: Options) -> Result<()> {
+    let door = if serve { Some(listen.bind().await?) } else { None };
     say(
         "The model in this demo is scripted. The engine, the tools and the workers are the real ones.",
     );
@@ -123,7 +161,9 @@ pub async fn run() -> Result<()> {
     server.register("counter", count_primes);
     server.register("lister", list_powers);
     server.register("seeker", seek_odd_perfect);
+    server.register("publisher", publisher());
     let specs = [
+        ("publisher", "Publishes pages."),
         ("counter", "Counts primes."),
         ("lister", "Lists powers."),
         ("seeker", "Looks for perfect numbers."),
@@ -134,6 +174,10 @@ pub async fn run() -> Result<()> {
         "supervisor",
         Agent::new(ScriptedModel::from_fn(script)).with_subagents(subagents),
     );
+
+    let url = door.as_ref().map(Door::url).transpose()?;
+    let serving = door.map(|door| door.open(Api::new(server.clone())));
+    url.iter().for_each(|url| say(&format!("Watch it at {url}")));
 
     let thread = server.create_thread(Default::default()).await?;
     let (mut view, mut changes) =
@@ -159,6 +203,14 @@ pub async fn run() -> Result<()> {
             break;
         }
         changes.changed().await;
+    }
+    if let Some((url, serving)) = url.zip(serving) {
+        let stop = stop_requested()?;
+        server.create_run(&thread.id, NewRun::new("supervisor", [Message::human(PUBLISH)])).await?;
+        say(&format!("\nOne more task waits for your approval on the page. Ctrl-C leaves. {url}"));
+        stop.await;
+        server.shutdown().await;
+        serving.await??;
     }
     server.shutdown().await;
     say("\nTo do this with a real model: asyncagent chat --model provider:name");

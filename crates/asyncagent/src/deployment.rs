@@ -10,7 +10,10 @@ use asyncagent_asgi_local::Server;
 use asyncagent_http::Webhooks;
 use asyncagent_store::{PostgresStore, SqliteStore};
 
-use crate::config::{Config, DEFAULT_FILE};
+use crate::{
+    config::{Config, DEFAULT_FILE},
+    telemetry,
+};
 
 #[derive(clap::Args)]
 pub struct Source {
@@ -62,6 +65,9 @@ impl Source {
     /// A server that hosts no graphs yet. Without a configuration it sends no webhooks either.
     pub async fn open(&self, config: Option<&Config>) -> Result<Server> {
         let mut builder = Server::builder();
+        if telemetry::is_tracing() {
+            builder = builder.on_run_span(telemetry::continue_trace);
+        }
         if let Some(config) = config {
             builder = builder.webhooks(Webhooks::default());
             if let Some(limit) = config.limits.max_concurrent {

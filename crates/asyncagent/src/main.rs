@@ -8,6 +8,7 @@ mod deployment;
 mod mcp;
 mod serve;
 mod task;
+mod telemetry;
 mod terminal;
 
 use std::{fs, io::Write, path::PathBuf, process::ExitCode, time::Duration};
@@ -15,7 +16,6 @@ use std::{fs, io::Write, path::PathBuf, process::ExitCode, time::Duration};
 use anyhow::{Context, Result};
 use clap::{CommandFactory, Parser};
 use deployment::Source;
-use tracing_subscriber::EnvFilter;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -25,7 +25,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 #[command(name = "asyncagent", version)]
 enum Command {
     /// Shows a supervisor starting, steering, cancelling and collecting tasks. Needs no key.
-    Demo,
+    Demo(demo::Options),
     /// Talks to a supervisor.
     Chat(chat::Options),
     /// Serves the configured agents to LangGraph and Agent Protocol clients.
@@ -68,7 +68,7 @@ enum StoreCommand {
 
 async fn run(command: Command) -> Result<ExitCode> {
     match command {
-        Command::Demo => demo::run().await?,
+        Command::Demo(options) => demo::run(options).await?,
         Command::Chat(options) => return chat::run(options).await,
         Command::Serve(options) => serve::run(options).await?,
         Command::Mcp(options) => mcp::run(options).await?,
@@ -105,21 +105,13 @@ async fn run(command: Command) -> Result<ExitCode> {
 
 fn main() -> ExitCode {
     let command = Command::parse();
-    // Libraries' debug logs can hold requests, so a bare level applies to our own crates only.
-    let wanted = std::env::var("ASYNCAGENT_LOG").unwrap_or_else(|_| "warn".into());
-    let filter =
-        EnvFilter::new(if wanted.contains('=') { wanted } else { format!("asyncagent={wanted}") });
-    tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_ansi(false)
-        .with_writer(|| terminal::Log)
-        .init();
-
-    let outcome = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
+    let outcome = telemetry::start().and_then(|()| {
+        let runtime = tokio::runtime::Runtime::new()?;
         let outcome = runtime.block_on(run(command));
         runtime.shutdown_background();
         outcome
     });
+    telemetry::finish();
     outcome.unwrap_or_else(|error| {
         terminal::warn(&format!("error: {error:#}"));
         ExitCode::FAILURE

@@ -168,10 +168,10 @@ impl Model for Provider {
                 pause.map(|pause| fault.retry_after.unwrap_or(pause).min(LONGEST_PAUSE))
             })
             .notify(|fault, pause| {
-                tracing::warn!(
-                    "the model call failed, and is retried in {pause:.1?}: {}",
-                    fault.text
-                )
+                metrics::counter!("asyncagent_retries_total", "of" => "model").increment(1);
+                // What follows the colon is the provider's, and may quote the conversation.
+                let cause = fault.text.split(':').next();
+                tracing::warn!(cause, "the model call failed, and is retried in {pause:.1?}");
             })
             .await
             .map_err(|fault| {

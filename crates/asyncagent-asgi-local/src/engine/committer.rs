@@ -8,7 +8,7 @@ use std::sync::{Arc, Weak, atomic::Ordering};
 use asyncagent_core::{ThreadId, clock};
 use tokio::sync::{mpsc, oneshot};
 
-use super::{Engine, hosted::Offer, outlast_store, worker};
+use super::{Engine, hosted::Offer, outlast_store, report, worker};
 use crate::{
     ServerError,
     store::{Change, Exit, Need, Op, Owner},
@@ -45,6 +45,7 @@ pub async fn commit_forever(engine: Weak<Engine>, mut requests: mpsc::UnboundedR
     let mut batch = Vec::new();
     while requests.recv_many(&mut batch, BATCH).await > 0 {
         let Some(engine) = engine.upgrade() else { return };
+        let _committing = engine.committing.lock().await;
         let (ops, rest): (Vec<_>, Vec<_>) = batch
             .drain(..)
             .map(|Request { thread_id, op, offer, reply }| {
@@ -104,9 +105,9 @@ fn carry_out(engine: &Arc<Engine>, thread_id: &ThreadId, change: &Change, offer:
     if let Some(due) = engine.webhooks_due.as_ref().filter(|_| !change.webhooks.is_empty()) {
         due.notify_one();
     }
-    let changed = || change.runs.iter().chain(&change.deleted_runs);
-    for run in changed().filter(|run| run.started_at.is_none() && run.status.is_terminal()) {
-        engine.causes.lock().remove(&run.id);
+    for run in change.ended.iter().filter(|run| run.started_at.is_none()) {
+        engine.causes.take(thread_id, |run_id| *run_id == run.id);
     }
-    engine.events.publish(thread_id, changed());
+    report::committed(change);
+    engine.events.publish(thread_id, change.runs.iter().chain(&change.deleted_runs));
 }

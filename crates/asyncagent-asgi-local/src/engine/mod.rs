@@ -3,11 +3,14 @@
 //! Every write goes through one task, the committer, which batches it, and then starts and stops
 //! workers to match what was stored. The dispatcher finds threads that still need a worker.
 
+pub mod causes;
 pub mod committer;
 pub mod dispatcher;
 pub mod events;
+pub mod follower;
 pub mod hosted;
 pub mod recovery;
+pub mod report;
 pub mod webhooks;
 pub mod worker;
 
@@ -20,17 +23,19 @@ use std::{
     time::Duration,
 };
 
-use asyncagent_core::{RunId, ThreadId};
+use asyncagent_core::{ThreadId, TraceHeaders};
 use backon::{ExponentialBuilder, Retryable};
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::{Notify, Semaphore, mpsc};
 use tokio_util::sync::CancellationToken;
 
-use self::{committer::Request, events::Events, hosted::Hosted, worker::Worker};
+use self::{causes::Causes, committer::Request, events::Events, hosted::Hosted, worker::Worker};
 use crate::{
     ServerError,
     store::{Owner, Store},
 };
+
+pub type SpanHook = dyn Fn(&tracing::Span, &TraceHeaders) -> TraceHeaders + Send + Sync;
 
 pub struct Engine {
     pub store: Arc<dyn Store>,
@@ -38,8 +43,10 @@ pub struct Engine {
     pub slots: Arc<Semaphore>,
     pub max_queued: usize,
     pub workers: Mutex<HashMap<ThreadId, Arc<Worker>>>,
-    /// The spans that asked for runs that haven't started.
-    pub causes: Mutex<HashMap<RunId, tracing::Span>>,
+    pub causes: Causes,
+    pub on_run_span: Option<Box<SpanHook>>,
+    /// Held from the start of a commit until its effects are carried out.
+    pub committing: tokio::sync::Mutex<()>,
     pub events: Arc<Events>,
     pub requests: mpsc::UnboundedSender<Request>,
     pub dispatch: Arc<Notify>,
@@ -117,6 +124,9 @@ where
         .without_max_times();
     call.retry(backoff)
         .when(|error| matches!(error, ServerError::Store(_)))
-        .notify(|error, _| tracing::warn!(%error, "retrying"))
+        .notify(|error, _| {
+            metrics::counter!("asyncagent_retries_total", "of" => "store").increment(1);
+            tracing::warn!(%error, "retrying");
+        })
         .await
 }

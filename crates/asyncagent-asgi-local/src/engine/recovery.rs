@@ -1,4 +1,4 @@
-//! Takes over from processes that died, and follows those that are alive.
+//! Takes over from processes that died.
 //!
 //! When a process dies, nothing says which of its runs was the cause. So runs that have been
 //! through two crashes without progress restart one after another, the latest to have started
@@ -19,8 +19,8 @@ use tokio::{
 
 use super::{Engine, outlast_store};
 use crate::{
-    ServerError, Thread, ThreadQuery,
-    store::{Exit, ForeignChanges, Need, NodeId, Op, Store},
+    ServerError, Thread,
+    store::{Exit, Need, NodeId, Op},
 };
 
 /// Releases the threads of nodes that are gone.
@@ -96,48 +96,6 @@ pub async fn sweep_forever(engine: Weak<Engine>, interval: Duration) {
         let Some(engine) = engine.upgrade() else { return };
         if let Err(error) = release_abandoned(&engine).await {
             tracing::warn!(%error, "abandoned work can't be taken over yet");
-        }
-    }
-}
-
-/// Does for other processes' writes what the committer does for ours.
-pub async fn follow_forever(engine: Weak<Engine>, store: Arc<dyn Store>) {
-    loop {
-        let changes = store.foreign_changes().await;
-        let Some(engine) = engine.upgrade() else { return };
-        let (thread_ids, complete) = match changes {
-            ForeignChanges::Threads(thread_ids) => (thread_ids, true),
-            ForeignChanges::Unknown => (engine.workers.lock().keys().cloned().collect(), false),
-        };
-        // Workers are picked before the read, so that a newer one isn't judged by old news.
-        let workers: HashMap<_, _> = thread_ids.iter().map(|id| (id, engine.worker(id))).collect();
-        let query = ThreadQuery { ids: Some(thread_ids.clone()), ..ThreadQuery::default() };
-        let Ok(threads) = outlast_store(|| async { Ok(store.search(&query).await?) }).await else {
-            return;
-        };
-        let mut threads: HashMap<_, _> =
-            threads.into_iter().map(|thread| (thread.id.clone(), thread)).collect();
-        for (thread_id, worker) in workers {
-            let thread = threads.remove(thread_id);
-            if let Some(worker) = worker {
-                worker.stop_unless_owned_by(
-                    thread.as_ref().and_then(|thread| Some(thread.claim?.owner)),
-                );
-            }
-            let runs = thread.iter().flat_map(|thread| thread.last.iter().chain(&thread.current));
-            runs.clone()
-                .filter(|run| run.started_at.is_some())
-                .for_each(|run| _ = engine.causes.lock().remove(&run.id));
-            engine.events.publish(thread_id, runs);
-            if let Some((graph_id, need)) = thread.as_ref().and_then(|thread| thread.unmet_need())
-                && let Ok(hosted) = engine.graph(graph_id)
-            {
-                hosted.look_for(&engine, need);
-            }
-        }
-        if !complete {
-            engine.graphs.read().values().for_each(|hosted| hosted.look_for_work(&engine));
-            engine.events.publish_gap();
         }
     }
 }

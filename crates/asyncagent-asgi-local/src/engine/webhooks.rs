@@ -88,15 +88,20 @@ async fn attempt(
             allow_private: webhook.allow_private,
             body,
         };
-        match sender.send(call).await {
+        let sent = sender.send(call).await;
+        if sent.is_err() {
+            metrics::counter!("asyncagent_webhook_failures_total", "graph" => run.graph_id.clone())
+                .increment(1);
+        }
+        match sent {
             Ok(()) => {}
             Err(WebhookError::Failed(error)) if attempts < MAX_ATTEMPTS => {
-                tracing::warn!(run_id = %run.id, attempts, error, "a webhook failed, and will be retried");
+                tracing::warn!(thread_id = %run.thread_id, run_id = %run.id, attempts, error, "a webhook failed, and will be retried");
                 let seconds = 2_u64.saturating_pow(attempts - 1).min(3600);
                 retry_at = Some((clock::after(Duration::from_secs(seconds)), attempts));
             }
             Err(error) => {
-                tracing::error!(run_id = %run.id, attempts, %error, "a webhook is given up")
+                tracing::error!(thread_id = %run.thread_id, run_id = %run.id, attempts, %error, "a webhook is given up")
             }
         }
     }

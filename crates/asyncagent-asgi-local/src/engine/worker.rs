@@ -2,17 +2,17 @@
 
 use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
-use asyncagent_core::{Message, RunId, clock};
+use asyncagent_core::{Message, RunId, TraceHeaders, clock};
 use futures::FutureExt;
 use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
-use tracing::Instrument;
+use tracing::{Instrument, Span};
 
 use super::{
     Engine,
     hosted::{Hosted, Offer, Slot},
-    outlast_store,
+    outlast_store, report,
 };
 use crate::{
     GraphError, Run, RunContext, ServerError, Standby, Step, Thread,
@@ -40,6 +40,8 @@ pub struct Worker {
     pub hosted: Arc<Hosted>,
     pub slot: Mutex<Option<Slot>>,
     pub draft: Mutex<Option<Draft>>,
+    /// The headers for the run's own tasks, if they aren't its caller's.
+    pub trace: Option<Box<TraceHeaders>>,
     pub stop: CancellationToken,
     gone: CancellationToken,
 }
@@ -61,7 +63,10 @@ impl Worker {
 
 /// Starts the worker that was given `thread` by a write that appended `appended`.
 pub fn spawn(engine: &Arc<Engine>, thread: Arc<Thread>, appended: &[Message], offer: Offer) {
+    let span = thread.current.as_ref().map_or_else(Span::none, |run| run_span(engine, run));
+    let hook = engine.on_run_span.as_ref().zip(thread.current.as_ref());
     let worker = Arc::new(Worker {
+        trace: hook.map(|(hook, run)| Box::new(hook(&span, &run.settings.trace))),
         owner: offer.owner,
         run_id: thread.current.as_ref().map(|run| run.id.clone()),
         hosted: offer.hosted,
@@ -77,16 +82,7 @@ pub fn spawn(engine: &Arc<Engine>, thread: Arc<Thread>, appended: &[Message], of
         return worker.gone.cancel();
     }
 
-    let span = tracing::info_span!(
-        parent: None,
-        "run",
-        graph_id = &*worker.hosted.id,
-        thread_id = thread.id.as_str(),
-        run_id = worker.run_id.as_ref().map(RunId::as_str),
-    );
-    if let Some(cause) = worker.run_id.as_ref().and_then(|id| engine.causes.lock().remove(id)) {
-        span.follows_from(&cause);
-    }
+    thread.current.iter().for_each(|run| report::started(&thread, run));
     // A thread's first run has its whole conversation at hand.
     let messages = (appended.len() == thread.message_count).then(|| appended.to_vec());
     let engine = engine.clone();
@@ -107,6 +103,15 @@ pub fn spawn(engine: &Arc<Engine>, thread: Arc<Thread>, appended: &[Message], of
         }
     };
     tokio::spawn(life.instrument(span));
+}
+
+fn run_span(engine: &Engine, run: &Run) -> Span {
+    let Run { id, thread_id, graph_id, .. } = run;
+    let span = tracing::info_span!(parent: None, "run", otel.name = %graph_id, %graph_id, %thread_id, run_id = %id);
+    if let Some(cause) = engine.causes.take(thread_id, |run_id| run_id == id) {
+        span.follows_from(&cause);
+    }
+    span
 }
 
 async fn work(
@@ -130,20 +135,23 @@ async fn work(
 }
 
 async fn run_graph(hosted: &Hosted, run: &Run, context: RunContext) -> Ending {
-    let work = without_panic(async { hosted.graph.run(context.clone()).await });
-    let outcome = match run.deadline() {
-        None => work.await,
-        Some(deadline) => match Box::pin(timeout(clock::until(deadline), work)).await {
-            Ok(outcome) => outcome,
-            Err(_) => {
-                // If the run was replaced meanwhile, its ending is refused as well.
-                let _ = Box::pin(context.save_draft()).await;
-                return Ending::Timeout;
+    // A timeout drops the graph, whose destructors may panic too.
+    let work = without_panic(async {
+        let work = hosted.graph.run(context.clone());
+        match run.deadline() {
+            None => work.await.map(Some),
+            Some(deadline) => {
+                Box::pin(timeout(clock::until(deadline), work)).await.ok().transpose()
             }
-        },
-    };
-    match outcome {
-        Ok(step) => Ending::Success(step),
+        }
+    });
+    match work.await {
+        Ok(Some(step)) => Ending::Success(step),
+        Ok(None) => {
+            // If the run was replaced meanwhile, its ending is refused as well.
+            let _ = Box::pin(context.save_draft()).await;
+            Ending::Timeout
+        }
         Err(GraphError(Interruption::Failed(text))) => {
             let _ = Box::pin(context.save_draft()).await;
             Ending::Error(text)
@@ -165,7 +173,7 @@ async fn stand_by(
     let outcome =
         without_panic(async { worker.hosted.graph.stand_by(context.clone()).await }).await;
     if let Err(error) = &outcome {
-        tracing::error!(%error, "the graph failed while standing by");
+        tracing::error!(thread_id = %thread.id, %error, "the graph failed while standing by");
     }
     if !matches!(outcome, Ok(Standby::Wake)) {
         return context.save(Step::default().with_standby(false)).await;

@@ -180,6 +180,7 @@ async fn claims_are_exclusive_and_found_in_order(store: &impl Store) -> ThreadId
             .collect::<Vec<_>>()
     };
     assert_eq!(unclaimed().await, ids[..2]);
+    assert_eq!(store.count_queued("queued").await, Ok(ids.len()));
     let claim = |epoch| Op::Claim {
         worker: Owner { node: store.node(), epoch },
         graph_id: "queued".into(),

@@ -190,6 +190,11 @@ impl Edit {
             open_before: Default::default(),
             irreversible: false,
         };
+        if let Some(before) =
+            self.thread.latest().filter(|_| new.keeps_settings || new.answer.is_some())
+        {
+            keep_settings(Arc::make_mut(&mut run.settings), &before.settings);
+        }
         if let Some(answer) = new.answer {
             let meant =
                 |open: &&Question| answer.question_id.as_ref().is_none_or(|id| *id == open.id);
@@ -310,6 +315,8 @@ impl Edit {
         run.reply = reply.map(|at| self.change.first_message + first + at).or(run.reply);
         run.messages = run.messages.take().map(|messages| messages.start..end);
         run.usage += usage;
+        self.thread.usage += usage;
+        self.change.spent = (!usage.is_zero()).then(|| (run.graph_id.clone(), usage));
         run.irreversible |= irreversible;
         run.activity = step.activity.or(run.activity.take());
         run.updated_at = self.now;
@@ -351,6 +358,7 @@ impl Edit {
     fn end(&mut self, run: Run, status: Status) -> Arc<Run> {
         let run = Arc::new(Run { status, updated_at: self.now, activity: None, ..run });
         self.record(&run);
+        self.change.ended.push(run.clone());
         if run.settings.webhook.is_some() {
             let id = format!("{}.{}.{}", run.thread_id, run.id, run.status);
             self.change.webhooks.push(Delivery { id, run: run.clone(), attempts: 0 });
@@ -449,11 +457,13 @@ impl Edit {
     }
 }
 
-/// An answer continues the work of the run that asked, and takes over what its caller left unset.
+/// An answer continues the work of the run that asked.
 fn continue_from(run: &mut Run, asker: &Run) {
     (run.input, run.reply, run.usage) = (asker.input.clone(), asker.reply, asker.usage);
     (run.steps, run.answers) = (asker.steps, asker.answers.clone());
-    let (settings, before) = (Arc::make_mut(&mut run.settings), &asker.settings);
+}
+
+fn keep_settings(settings: &mut RunSettings, before: &RunSettings) {
     if settings.context.is_empty() {
         settings.context = before.context.clone();
     }

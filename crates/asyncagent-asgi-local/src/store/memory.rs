@@ -179,6 +179,11 @@ impl Data {
         Some(delivery)
     }
 
+    fn unclaimed(&self, graph_id: &str, need: Need) -> impl Iterator<Item = &ThreadId> {
+        let from = self.unclaimed.range((graph_id.into(), need, Timestamp::MIN, "".into())..);
+        from.take_while(move |entry| (&*entry.0, entry.1) == (graph_id, need)).map(|(.., id)| id)
+    }
+
     fn candidates(&self, query: &ThreadQuery) -> Vec<Arc<Thread>> {
         let thread = |id| Some(self.threads.get::<ThreadId>(id)?.thread.clone());
         match (&query.ids, query.parent()) {
@@ -273,9 +278,15 @@ impl Store for MemoryStore {
         limit: usize,
     ) -> Result<Vec<Arc<Thread>>, StoreError> {
         let data = self.data.read();
-        let from = data.unclaimed.range((graph_id.into(), need, Timestamp::MIN, "".into())..);
-        let alike = from.take_while(|entry| (&*entry.0, entry.1) == (graph_id, need));
-        Ok(alike.take(limit).map(|(.., id)| data.threads[id].thread.clone()).collect())
+        Ok(data
+            .unclaimed(graph_id, need)
+            .take(limit)
+            .map(|id| data.threads[id].thread.clone())
+            .collect())
+    }
+
+    async fn count_queued(&self, graph_id: &str) -> Result<usize, StoreError> {
+        Ok(self.data.read().unclaimed(graph_id, Need::Run).count())
     }
 
     async fn abandoned(&self) -> Result<Vec<Arc<Thread>>, StoreError> {

@@ -98,6 +98,9 @@ pub trait Store: Send + Sync + 'static {
         limit: usize,
     ) -> Result<Vec<Arc<Thread>>, StoreError>;
 
+    /// How many of a graph's threads have [`Need::Run`] as their [`Thread::unmet_need`].
+    async fn count_queued(&self, graph_id: &str) -> Result<usize, StoreError>;
+
     /// The threads claimed by nodes that are gone.
     async fn abandoned(&self) -> Result<Vec<Arc<Thread>>, StoreError>;
 

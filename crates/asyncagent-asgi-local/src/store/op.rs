@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use asyncagent_core::{JsonMap, Lineage, Message, RunId, Timestamp, Uuid};
+use asyncagent_core::{JsonMap, Lineage, Message, RunId, Timestamp, Usage, Uuid};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -156,6 +156,9 @@ pub struct Change {
     pub webhooks: Vec<Delivery>,
     /// The run that the operation was about, for its caller.
     pub subject: Option<Arc<Run>>,
+    pub(crate) ended: Vec<Arc<Run>>,
+    /// The tokens that a graph's step took.
+    pub(crate) spent: Option<(Arc<str>, Usage)>,
 }
 
 impl Change {

@@ -3,18 +3,23 @@
 
 pub mod assistants;
 mod attend;
+mod overview;
 mod runs;
 mod state;
 mod tasks;
 mod threads;
 
+use std::time::Duration;
+
 use axum::{
     Json, Router,
     extract::State,
-    http::StatusCode,
+    http::{StatusCode, header},
+    response::IntoResponse,
     routing::{get, post},
 };
 use serde_json::{Value, json};
+use tokio::time::timeout;
 
 use crate::{api::App, error::Refusal};
 
@@ -43,6 +48,8 @@ pub fn all() -> Router<App> {
         .route("/runs", post(runs::create))
         .route("/runs/search", post(runs::search))
         .route("/runs/{run_id}/wait", get(attend::join))
+        .route("/tasks/search", post(overview::search))
+        .route("/tasks/{thread_id}/messages", get(overview::messages))
         .route("/tasks/check", post(tasks::check))
         .route("/tasks/changes", get(tasks::changes))
         .route("/tasks/{thread_id}/cancel", post(tasks::cancel));
@@ -76,4 +83,11 @@ async fn ready(State(app): State<App>) -> Result<Json<Value>, Refusal> {
         )
     };
     app.server.ready().await.map(|()| Json(json!({"ok": true}))).map_err(unready)
+}
+
+pub async fn metrics(State(app): State<App>) -> impl IntoResponse {
+    // The counters matter most while the store is down, so they don't wait for it.
+    let _ = timeout(Duration::from_secs(3), app.server.measure()).await;
+    let text = app.metrics.as_ref().map(|render| render()).unwrap_or_default();
+    ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text)
 }

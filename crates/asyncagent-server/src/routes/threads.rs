@@ -10,7 +10,9 @@ use serde_json::{Value, json};
 use crate::{
     api::App,
     error::{Refusal, Result},
-    extract::{Body, Ids, canonical, or_default, page_size, refuse_options, require_uuid},
+    extract::{
+        Body, Ids, MAX_PAGE, canonical, or_default, page_size_up_to, refuse_options, require_uuid,
+    },
     wire::{ThreadJson, json_list, to_json},
 };
 
@@ -98,7 +100,7 @@ enum Order {
 }
 
 impl Search {
-    fn into_query(self) -> Result<ThreadQuery> {
+    pub fn into_query(self, most: usize) -> Result<ThreadQuery> {
         refuse_options(&self.rest, "", &["values", "extract"])?;
         Ok(ThreadQuery {
             metadata: self.metadata,
@@ -116,14 +118,14 @@ impl Search {
             },
             ascending: self.sort_order == Some(Order::Asc),
             offset: self.offset.unwrap_or(0),
-            limit: Some(page_size(self.limit, 10)?),
+            limit: Some(page_size_up_to(most, self.limit, 10)?),
         })
     }
 }
 
 pub async fn search(State(app): State<App>, Body(mut body): Body<Search>) -> Result<Response> {
     let select = body.select.take();
-    let query = body.into_query()?;
+    let query = body.into_query(MAX_PAGE)?;
     let threads = app.server.search(&query).await?;
     let next =
         (Some(threads.len()) == query.limit).then(|| query.offset.saturating_add(threads.len()));
@@ -153,5 +155,5 @@ pub async fn search(State(app): State<App>, Body(mut body): Body<Search>) -> Res
 }
 
 pub async fn count(State(app): State<App>, Body(body): Body<Search>) -> Result<Json<usize>> {
-    Ok(Json(app.server.count(&body.into_query()?).await?))
+    Ok(Json(app.server.count(&body.into_query(MAX_PAGE)?).await?))
 }

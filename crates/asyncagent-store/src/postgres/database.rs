@@ -1,9 +1,9 @@
 //! Connections, and the schema. No error here quotes the URL.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use asyncagent_core::Uuid;
-use deadpool_postgres::{Manager, Object, Pool, Runtime};
+use deadpool_postgres::{ClientWrapper, Hook, HookError, Manager, Object, Pool, Runtime};
 use percent_encoding::percent_decode_str;
 use serde::de::DeserializeOwned;
 use tokio_postgres::{Config, Row, types::ToSql};
@@ -14,7 +14,7 @@ use crate::rows::{Result, parse};
 
 /// Step `n` takes the schema from version `n` to `n + 1`. A released step is never edited.
 const MIGRATIONS: [&str; 1] = [include_str!("1.sql")];
-const POOL_SIZE: usize = 8;
+const READERS: usize = 7;
 const PATIENCE: Duration = Duration::from_secs(5);
 
 pub type Params<'a> = &'a [&'a (dyn ToSql + Sync)];
@@ -31,15 +31,25 @@ pub async fn query(client: &Object, sql: &str, params: Params<'_>) -> Result<Vec
     Ok(client.query(&client.prepare_cached(sql).await?, params).await?)
 }
 
+/// Splits a URL at its `?`. As in libpq, one in the password doesn't count.
+fn split_options(url: &str) -> (&str, &str) {
+    let authority = url.find("://").map_or(0, |scheme| scheme + 3);
+    let credentials = url[authority..].split('/').next().and_then(|rest| rest.find('@'));
+    let host = authority + credentials.unwrap_or(0);
+    url[host..].find('?').map_or((url, ""), |mark| (&url[..host + mark], &url[host + mark + 1..]))
+}
+
 pub struct Database {
-    pool: Pool,
+    readers: Pool,
+    /// Its own connection, so that slow searches can't hold up a commit.
+    writer: Pool,
     pub config: Config,
     pub tls: MakeRustlsConnect,
 }
 
 impl Database {
     pub fn new(url: &str, lease: Duration) -> Result<Self> {
-        let (address, options) = url.split_once('?').unwrap_or((url, ""));
+        let (address, options) = split_options(url);
         let (ours, theirs): (Vec<_>, Vec<_>) = options.split('&').partition(|option| {
             option.starts_with("sslmode=") || option.starts_with("sslrootcert=")
         });
@@ -68,29 +78,39 @@ impl Database {
         {
             config.password(password);
         }
-        // A node that is paused inside a transaction must let go of its locks before its lease ends.
-        let given = config.get_options().unwrap_or_default();
-        let options = format!(
-            "-c idle_in_transaction_session_timeout={} -c jit=off {given}",
-            (lease / 2).as_millis()
-        );
         config
             .ssl_mode(mode)
-            .options(options)
             .keepalives_idle(PATIENCE)
             .keepalives_interval(PATIENCE)
             .tcp_user_timeout(PATIENCE * 3);
-
-        let builder = Pool::builder(Manager::new(config.clone(), tls.clone()))
-            .max_size(POOL_SIZE)
-            .runtime(Runtime::Tokio1);
-        let pool =
-            builder.create_timeout(Some(PATIENCE)).wait_timeout(Some(PATIENCE * 2)).build()?;
-        Ok(Self { pool, config, tls })
+        // A node that is paused inside a transaction must let go of its locks before its lease ends,
+        // also if it stopped reading a reply. Poolers refuse these as options of the connection.
+        let limit = (lease / 2).as_millis();
+        let settings: Arc<str> = format!(
+            "SET idle_in_transaction_session_timeout = {limit}; SET tcp_user_timeout = {limit}; SET jit = off"
+        ).into();
+        let pool = |size| {
+            let settings = settings.clone();
+            let configure = Hook::async_fn(move |client: &mut ClientWrapper, _| {
+                let settings = settings.clone();
+                Box::pin(async move {
+                    client.batch_execute(&settings).await.map_err(HookError::Backend)
+                })
+            });
+            let builder =
+                Pool::builder(Manager::new(config.clone(), tls.clone())).post_create(configure);
+            let builder = builder.max_size(size).runtime(Runtime::Tokio1);
+            builder.create_timeout(Some(PATIENCE)).wait_timeout(Some(PATIENCE * 2)).build()
+        };
+        Ok(Self { readers: pool(READERS)?, writer: pool(1)?, config, tls })
     }
 
     pub async fn client(&self) -> Result<Object> {
-        Ok(self.pool.get().await?)
+        Ok(self.readers.get().await?)
+    }
+
+    pub async fn writer(&self) -> Result<Object> {
+        Ok(self.writer.get().await?)
     }
 
     pub async fn query(&self, sql: &str, params: Params<'_>) -> Result<Vec<Row>> {
@@ -131,6 +151,7 @@ impl Database {
     }
 
     pub fn close(&self) {
-        self.pool.close();
+        self.readers.close();
+        self.writer.close();
     }
 }

@@ -61,6 +61,7 @@ impl PostgresStore {
                 .await
         };
         join.await.map_err(failure)?;
+        presence.renew(lease);
         let attending =
             tokio::spawn(presence::attend_forever(database.clone(), presence.clone(), node, lease));
         Ok(Self { database, node, lease, presence, attending })
@@ -71,14 +72,14 @@ impl PostgresStore {
         work: impl AsyncFnOnce(&Object) -> Result<T>,
     ) -> Result<T, StoreError> {
         let mut transaction = Transaction(None);
-        let client = transaction.0.insert(self.database.client().await.map_err(failure)?);
+        let client = transaction.0.insert(self.database.writer().await.map_err(failure)?);
         client
             .batch_execute("BEGIN ISOLATION LEVEL READ COMMITTED")
             .await
             .map_err(|error| failure(error.into()))?;
         let outcome = work(client).await.map_err(failure)?;
         if let Err(error) = client.batch_execute("COMMIT").await {
-            self.presence.push(None);
+            self.presence.doubt();
             return Err(StoreError { in_doubt: true, ..failure(error.into()) });
         }
         transaction.0.take();
@@ -212,8 +213,16 @@ impl Store for PostgresStore {
         self.database.values(sql, &[&key(graph_id), &(need as i64), &limit]).await.map_err(failure)
     }
 
+    async fn count_queued(&self, graph_id: &str) -> Result<usize, StoreError> {
+        let sql =
+            "SELECT count(*) FROM asyncagent_threads WHERE unmet_graph = $1 AND unmet_need = $2";
+        let rows = self.database.query(sql, &[&key(graph_id), &(Need::Run as i64)]).await;
+        Ok(rows.map_err(failure)?[0].get::<_, i64>(0) as usize)
+    }
+
     async fn abandoned(&self) -> Result<Vec<Arc<Thread>>, StoreError> {
-        // After a restart of the database every lease looks expired, so nodes get one to renew in.
+        // After an outage every lease looks expired, so nodes get one to renew in. A node that
+        // was there knows that from its own renewals, and a new one from the database's start.
         let sql = "WITH RECURSIVE holders (node) AS (
                        SELECT (SELECT claimed_by FROM asyncagent_threads WHERE claimed_by IS NOT NULL ORDER BY 1 LIMIT 1)
                        UNION ALL
@@ -222,11 +231,13 @@ impl Store for PostgresStore {
                    SELECT thread FROM asyncagent_threads WHERE claimed_by = ANY(ARRAY(
                        SELECT node FROM holders WHERE node != $1 AND NOT EXISTS (
                            SELECT FROM asyncagent_nodes WHERE id = node AND NOT closed
-                           AND greatest(expires, pg_postmaster_start_time() + make_interval(secs => $2)) > clock_timestamp())))";
-        self.database
-            .values(sql, &[&&self.node.as_bytes()[..], &self.lease.as_secs_f64()])
-            .await
-            .map_err(failure)
+                           AND ($3 OR greatest(expires, pg_postmaster_start_time() + make_interval(secs => $2)) > clock_timestamp()))))";
+        let (node, lease) = (&self.node.as_bytes()[..], self.lease.as_secs_f64());
+        let lenient = !self.presence.is_steady(self.lease);
+        let threads =
+            self.database.values(sql, &[&node, &lease, &lenient]).await.map_err(failure)?;
+        // The query itself may have sat out the outage.
+        Ok(if lenient || self.presence.is_steady(self.lease) { threads } else { Vec::new() })
     }
 
     async fn take_webhooks(

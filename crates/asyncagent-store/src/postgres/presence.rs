@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use serde_json::json;
 use tokio::{
     sync::{Notify, watch},
-    time::{sleep, timeout},
+    time::{Instant, sleep, timeout},
 };
 use tokio_postgres::AsyncMessage;
 
@@ -17,6 +17,9 @@ use crate::rows::Result;
 
 /// Past this many changed threads, looking at everything again is cheaper.
 const MAX_FOREIGN: usize = 16_384;
+
+/// How long after a commit in doubt a node heeds its own notifications.
+const DOUBT: Duration = Duration::from_secs(300);
 
 /// The notifications for a write: `[node, ids]`, each under PostgreSQL's limit of 8,000 bytes.
 pub fn news(node: NodeId, threads: &BTreeSet<ThreadId>) -> Vec<String> {
@@ -31,11 +34,38 @@ pub fn news(node: NodeId, threads: &BTreeSet<ThreadId>) -> Vec<String> {
 pub struct Presence {
     changes: Mutex<Option<ForeignChanges>>,
     arrived: Notify,
+    /// When the lease was last renewed, and when a renewal last came late.
+    renewed: Mutex<(Option<Instant>, Option<Instant>)>,
+    doubted: Mutex<Option<Instant>>,
     /// What this node hosts, which goes out with each renewal.
     pub graphs: watch::Sender<BTreeSet<String>>,
 }
 
 impl Presence {
+    /// Notes a commit whose reply was lost. It may land later, and only its notification will tell.
+    pub fn doubt(&self) {
+        *self.doubted.lock() = Some(Instant::now());
+        self.push(None);
+    }
+
+    fn is_in_doubt(&self) -> bool {
+        self.doubted.lock().is_some_and(|at| at.elapsed() < DOUBT)
+    }
+
+    pub fn renew(&self, lease: Duration) {
+        let (renewed, late) = &mut *self.renewed.lock();
+        if renewed.replace(Instant::now()).is_some_and(|before| before.elapsed() > lease / 2) {
+            *late = *renewed;
+        }
+    }
+
+    /// Whether this node's own renewals have all been on time, for a whole lease.
+    pub fn is_steady(&self, lease: Duration) -> bool {
+        let (renewed, late) = *self.renewed.lock();
+        renewed.is_some_and(|at| at.elapsed() <= lease / 2)
+            && late.is_none_or(|at| at.elapsed() > lease)
+    }
+
     /// `None` means that anything may have changed.
     pub fn push(&self, ids: Option<Vec<ThreadId>>) {
         let mut changes = self.changes.lock();
@@ -93,7 +123,7 @@ async fn attend(
                     .ok_or("it closed the connection")??
             {
                 match serde_json::from_str::<(NodeId, Option<Vec<ThreadId>>)>(news.payload()) {
-                    Ok((from, ids)) if from != node => presence.push(ids),
+                    Ok((from, ids)) if from != node || presence.is_in_doubt() => presence.push(ids),
                     _ => {}
                 }
             }
@@ -110,6 +140,7 @@ async fn attend(
                 client.execute(RENEW, &[&&node.as_bytes()[..], &lease.as_secs_f64(), &hosted]),
             )
             .await??;
+            presence.renew(lease);
             let _ = timeout(lease / 4, graphs.changed()).await;
         }
     };

@@ -21,6 +21,9 @@ use crate::rows::{Result, nanoseconds, parse, status_code};
 
 type Key = Vec<u8>;
 
+/// Far under the gigabyte that PostgreSQL takes in one statement.
+const STATEMENT_BYTES: usize = 4 << 20;
+
 /// Advisory locks also cover threads that don't exist yet. Every node takes them in one order:
 /// threads, then roots, each sorted.
 async fn lock(client: &Object, space: i32, keys: &[Key]) -> Result<()> {
@@ -193,6 +196,25 @@ impl Writes {
             .map(drop)
     }
 
+    /// Stores messages until the rest are few enough for one statement, and returns those.
+    async fn store_excess_messages(
+        &self,
+        client: &Object,
+    ) -> Result<(Vec<&Key>, Vec<i64>, Vec<&String>)> {
+        let (mut rest, mut bytes) = ((Vec::new(), Vec::new(), Vec::new()), 0);
+        for ((thread, position), message) in &self.messages {
+            if bytes > STATEMENT_BYTES {
+                let sql = "INSERT INTO asyncagent_messages SELECT * FROM unnest($1::bytea[], $2::bigint[], $3::text[])";
+                let (threads, positions, messages) = std::mem::take(&mut rest);
+                query(client, sql, &[&threads, &positions, &messages]).await?;
+                bytes = 0;
+            }
+            rest.extend([(thread, *position, message)]);
+            bytes += message.len();
+        }
+        Ok(rest)
+    }
+
     pub async fn store(&self, client: &Object, node: NodeId, now: Timestamp) -> Result<()> {
         if self.touched.is_empty() {
             return Ok(());
@@ -205,7 +227,7 @@ impl Writes {
             .into_iter()
             .collect::<Result<Vec<_>, _>>()?;
         let runs = self.runs.values().map(to_string).collect::<Result<Vec<_>, _>>()?;
-        let (message_threads, positions): (Vec<_>, Vec<_>) = self.messages.keys().cloned().unzip();
+        let (message_threads, positions, messages) = self.store_excess_messages(client).await?;
         let (run_threads, numbers): (Vec<_>, Vec<_>) = self.runs.keys().cloned().unzip();
         let (state_threads, slots): (Vec<_>, Vec<_>) = self.state.keys().cloned().unzip();
         let sql = "WITH
@@ -237,7 +259,7 @@ impl Writes {
             &heads,
             &message_threads,
             &positions,
-            &Vec::from_iter(self.messages.values()),
+            &messages,
             &run_threads,
             &numbers,
             &Vec::from_iter(self.runs.values().map(|run| key(run.id.as_str()))),

@@ -192,6 +192,15 @@ impl Store for SqliteStore {
         self.scan(move |db| read::unclaimed(db, &graph_id, need, limit)).await
     }
 
+    async fn count_queued(&self, graph_id: &str) -> Result<usize, StoreError> {
+        let (sql, graph_id) = (
+            "SELECT count(*) FROM threads WHERE unmet_graph = ? AND unmet_need = ?",
+            graph_id.to_owned(),
+        );
+        self.scan(move |db| Ok(db.query_row(sql, (graph_id, Need::Run as i64), |row| row.get(0))?))
+            .await
+    }
+
     async fn abandoned(&self) -> Result<Vec<Arc<Thread>>, StoreError> {
         let shared = self.0.clone();
         self.scan(move |db| read::abandoned(db, &shared.presence)).await

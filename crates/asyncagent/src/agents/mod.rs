@@ -14,7 +14,7 @@ use asyncagent_core::{Message, Role};
 use asyncagent_middleware::Middleware;
 use command::CommandAgent;
 
-use crate::config::{AgentConfig, Config};
+use crate::config::{self, AgentConfig, Config};
 
 /// Registers every agent, or none if one has a mistake. Returns the supervisors' middleware.
 pub async fn register(config: &Config, server: &Server) -> Result<HashMap<String, Middleware>> {
@@ -60,9 +60,6 @@ fn echo(delay: Duration) -> impl Graph {
 
 fn provider(config: &Config, name: &str, agent: &AgentConfig, model: &str) -> Result<Provider> {
     let mistake = |key: &str, problem: String| config.mistake(&["agents", name, key], problem);
-    let read_key = |variable: &str| {
-        std::env::var(variable).ok().map(|key| key.trim().to_owned()).filter(|key| !key.is_empty())
-    };
     let mut provider = Provider::new(model).map_err(|error| mistake("model", error.0))?;
     if let Some(url) = &agent.base_url {
         provider = provider
@@ -78,10 +75,11 @@ fn provider(config: &Config, name: &str, agent: &AgentConfig, model: &str) -> Re
             false => "`api_key_env` must be the name of a variable that is set, such as \"MY_KEY\""
                 .into(),
         };
-        provider = provider
-            .with_api_key(read_key(variable).ok_or_else(|| mistake("api_key_env", problem))?);
+        provider = provider.with_api_key(
+            config::variable(variable).ok_or_else(|| mistake("api_key_env", problem))?,
+        );
     }
-    match provider.key_variable().filter(|variable| read_key(variable).is_none()) {
+    match provider.key_variable().filter(|variable| config::variable(variable).is_none()) {
         Some(variable) => Err(mistake(
             "model",
             format!("the model `{model}` needs a key: set the variable {variable}"),

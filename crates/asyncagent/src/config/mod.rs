@@ -241,3 +241,8 @@ fn or_use<'a>(names: impl Iterator<Item = &'a String>) -> String {
     let names: Vec<_> = names.map(String::as_str).collect();
     if names.is_empty() { String::new() } else { format!(", or use one of: {}", names.join(", ")) }
 }
+
+/// An environment variable, unless it is blank.
+pub fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
+}

@@ -11,7 +11,7 @@ use futures::{StreamExt, stream::BoxStream};
 use tokio::time::{Instant, timeout_at};
 
 use super::output::Row;
-use crate::serve::KEY_VARIABLE;
+use crate::{config::variable, serve::KEY_VARIABLE};
 
 pub const URL_VARIABLE: &str = "ASYNCAGENT_URL";
 
@@ -38,10 +38,7 @@ impl Remote {
             Ok(ours) => ours == url,
             Err(_) => host.as_deref().is_some_and(is_loopback),
         };
-        if let Some(key) = std::env::var(KEY_VARIABLE)
-            .ok()
-            .filter(|key| is_ours && headers.is_empty() && !key.trim().is_empty())
-        {
+        if let Some(key) = variable(KEY_VARIABLE).filter(|_| is_ours && headers.is_empty()) {
             spec.headers.insert("x-api-key", key);
         }
         Ok(Self { client: Clients::default().connect(&spec)?, directory: Directory::new(&spec)? })

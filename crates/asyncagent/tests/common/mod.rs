@@ -87,12 +87,11 @@ pub struct Api {
 impl Served {
     pub async fn start(command: &mut Command) -> Self {
         let mut child = command.stderr(Stdio::null()).spawn().unwrap();
-        let line = BufReader::new(child.stdout.take().unwrap())
-            .lines()
-            .next_line()
-            .await
-            .unwrap()
-            .unwrap();
+        let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
+        let mut line = String::new();
+        while !line.contains("http://") {
+            line = lines.next_line().await.unwrap().unwrap();
+        }
         Self {
             child,
             api: Api { url: line.rsplit(' ').next().unwrap().into(), http: reqwest::Client::new() },
@@ -174,9 +173,10 @@ fn parrot(request: &Request) -> ResponseTemplate {
     let events = [
         json!({"choices": [{"delta": delta}]}),
         json!({"choices": [{"delta": {}, "finish_reason": "stop"}]}),
+        json!({"choices": [], "usage": {"prompt_tokens": 7, "completion_tokens": 5, "total_tokens": 12}}),
     ];
     ResponseTemplate::new(200).set_body_raw(
-        format!("data: {}\n\ndata: {}\n\ndata: [DONE]\n\n", events[0], events[1]),
+        events.map(|event| format!("data: {event}\n\n")).concat() + "data: [DONE]\n\n",
         "text/event-stream",
     )
 }

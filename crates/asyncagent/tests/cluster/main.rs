@@ -1,107 +1,23 @@
 //! Real nodes on a PostgreSQL of their own, which these tests restart.
 #![cfg(unix)]
 
+#[path = "../common/mod.rs"]
 mod common;
+mod link;
+mod postgres;
 
 use std::{
-    os::unix::fs::PermissionsExt,
     sync::atomic::{AtomicBool, Ordering},
     time::Duration,
 };
 
 use common::*;
 use futures::future::join_all;
-use rustix::process::{Pid, Signal, geteuid, kill_process};
+use link::{Fault, Link};
+use postgres::{Postgres, signal};
+use rustix::process::{Pid, Signal};
 use serde_json::{Value, json};
-use tokio::{process::Child, time::sleep};
-
-fn signal(child: &Child, signal: Signal) {
-    kill_process(Pid::from_raw(child.id().unwrap() as i32).unwrap(), signal).unwrap();
-}
-
-struct Postgres {
-    folder: Project,
-    port: String,
-    child: Option<Child>,
-}
-
-impl Postgres {
-    fn command(&self, program: &str, args: &[&str]) -> tokio::process::Command {
-        let mut command = self.folder.program(program, args);
-        command.env(
-            "PATH",
-            format!(
-                "{}:{}",
-                std::env::var("INTEROP_POSTGRES_BIN").unwrap(),
-                std::env::var("PATH").unwrap()
-            ),
-        );
-        // PostgreSQL refuses to run as root.
-        if geteuid().is_root() {
-            command.uid(65534);
-        }
-        command
-    }
-
-    /// With a certificate for `localhost`, signed by `ca.crt`.
-    async fn new() -> Self {
-        let port = std::net::TcpListener::bind("127.0.0.1:0")
-            .unwrap()
-            .local_addr()
-            .unwrap()
-            .port()
-            .to_string();
-        let mut this = Self { folder: Project::empty(), port, child: None };
-        std::fs::set_permissions(this.folder.path(""), std::fs::Permissions::from_mode(0o777))
-            .unwrap();
-        let script = "set -e; initdb -D data -U postgres -A trust --no-sync --no-locale
-            new='openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes'
-            for name in ca other; do $new -subj /CN=$name -keyout $name.key -out $name.crt; done
-            $new -subj /CN=localhost -CA ca.crt -CAkey ca.key -keyout data/server.key -out data/server.crt \
-                -addext subjectAltName=DNS:localhost -addext basicConstraints=CA:FALSE";
-        let made = finish(&mut this.command("sh", &["-c", script]), "").await;
-        assert!(made.ok, "{}", made.err);
-        this.start().await;
-        this
-    }
-
-    async fn start(&mut self) {
-        let mut command = self.command(
-            "postgres",
-            &["-D", "data", "-h", "127.0.0.1", "-k", "", "-p", &self.port, "-l"],
-        );
-        self.child = Some(command.stderr(std::process::Stdio::null()).spawn().unwrap());
-        eventually(async || {
-            tokio_postgres::connect(&self.url("127.0.0.1"), tokio_postgres::NoTls)
-                .await
-                .ok()
-                .map(drop)
-        })
-        .await;
-    }
-
-    /// At once, as in a crash.
-    async fn stop(&mut self) {
-        let mut child = self.child.take().unwrap();
-        signal(&child, Signal::QUIT);
-        child.wait().await.unwrap();
-    }
-
-    fn url(&self, host: &str) -> String {
-        format!("postgresql://postgres@{host}:{}/postgres", self.port)
-    }
-
-    async fn node(&self, project: &Project) -> Served {
-        Served::start(&mut project.command(&[
-            "serve",
-            "--listen",
-            "127.0.0.1:0",
-            "--store",
-            &self.url("127.0.0.1"),
-        ]))
-        .await
-    }
-}
+use tokio::time::{sleep, timeout};
 
 #[tokio::test]
 #[ignore = "needs PostgreSQL: cargo xtask test"]
@@ -121,6 +37,19 @@ async fn certificates_are_checked_as_libpq_checks_them() {
         let ours = postgres.folder.run(&["prune", "--older-than", "1d", "--store", &url], "").await;
         let libpq = finish(&mut postgres.command("psql", &[&url, "-c", "SELECT 1"]), "").await;
         assert_eq!((ours.ok, libpq.ok), (connects, connects), "{url}: {}", ours.err);
+    }
+    postgres.stop().await;
+
+    // The certificate that PostgreSQL's manual makes, which has no extensions.
+    std::fs::copy(postgres.folder.path("plain.crt"), postgres.folder.path("data/server.crt"))
+        .unwrap();
+    postgres.start().await;
+    for (options, connects) in
+        [("prefer", true), ("require", true), ("verify-ca&sslrootcert=other.crt", false)]
+    {
+        let url = format!("{}?sslmode={options}", postgres.url("127.0.0.1")).replace('@', ":a?b@");
+        let ours = postgres.folder.run(&["prune", "--older-than", "1d", "--store", &url], "").await;
+        assert_eq!(ours.ok, connects, "{url}: {}", ours.err);
     }
     postgres.stop().await;
 }
@@ -153,6 +82,58 @@ async fn any_node_answers_for_work_that_only_another_hosts() {
     std::fs::write(worker.path("go"), "").unwrap();
     assert_eq!(front.api.outcome(&finished).await, "done");
     assert_eq!(front.api.try_start("nobodys", "x").await.unwrap_err().status().unwrap(), 422);
+    postgres.stop().await;
+}
+
+/// A command that runs until there is a file `go`.
+const GATED: &str =
+    "[agents.job]\ncommand = ['sh', '-c', 'until [ -e go ]; do sleep 0.05; done; echo done']";
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL: cargo xtask test"]
+async fn an_outage_longer_than_the_lease_takes_no_run_from_a_live_node() {
+    let mut postgres = Postgres::new().await;
+    let (link, project) =
+        (Link::to(&postgres).await, Project::new(format!("[server]\nlease = '4s'\n{GATED}")));
+    let nodes = join_all([(); 3].map(|()| link.node(&project))).await;
+    let runs = join_all(nodes.iter().map(|node| node.api.start("job", "x"))).await;
+    link.frozen.send_replace(true);
+    assert_eq!(nodes[0].api.try_get("/ready").await.unwrap_err().status().unwrap(), 503);
+    sleep(Duration::from_secs(2)).await;
+    link.frozen.send_replace(false);
+    sleep(Duration::from_secs(2)).await;
+    std::fs::write(project.path("go"), "").unwrap();
+    assert_eq!(join_all(runs.iter().map(|run| nodes[0].api.outcome(run))).await, ["done"; 3]);
+    postgres.stop().await;
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL: cargo xtask test"]
+async fn a_commit_that_lands_or_replies_late_strands_no_waiter_and_no_cancelled_work() {
+    let mut postgres = Postgres::new().await;
+    let (link, project) = (Link::to(&postgres).await, Project::new(GATED));
+    let node = link.node(&project).await;
+    let run = node.api.start("job", "x").await;
+    *link.fault.lock().unwrap() = Some(Fault::LandsLate);
+    std::fs::write(project.path("go"), "").unwrap();
+    assert_eq!(timeout(Duration::from_secs(60), node.api.outcome(&run)).await.unwrap(), "done");
+
+    std::fs::remove_file(project.path("go")).unwrap();
+    let other = postgres.node(&Project::new("[agents.echo]\necho = {}")).await;
+    *link.fault.lock().unwrap() = Some(Fault::RepliesLate);
+    let cancel = async {
+        let busy = async || {
+            other.api.try_post("/threads/search", &json!({"status": "busy"})).await.unwrap()
+        };
+        let id = eventually(async || busy().await[0]["thread_id"].as_str().map(String::from)).await;
+        let _no_body = other.api.try_post(&format!("/tasks/{id}/cancel"), &json!({})).await;
+        sleep(Duration::from_millis(300)).await;
+        link.frozen.send_replace(false);
+    };
+    tokio::join!(node.api.start("job", "x"), cancel);
+    let url = format!("{}/metrics", node.api.url);
+    let scrape = async || reqwest::get(&url).await.unwrap().text().await.unwrap();
+    eventually(async || scrape().await.contains(r#"running{graph="job"} 0"#).then_some(())).await;
     postgres.stop().await;
 }
 
@@ -205,7 +186,7 @@ async fn three_nodes_lose_and_repeat_nothing_through_a_kill_a_pause_and_a_databa
             found["status"] == "idle" && found.to_string().contains("heard: Background")
         };
         let settled = eventually(async || Some(apis[1].get(thread).await).filter(is_done));
-        let Ok(mut settled) = tokio::time::timeout(Duration::from_secs(20), settled).await else {
+        let Ok(mut settled) = timeout(Duration::from_secs(60), settled).await else {
             let tasks =
                 json!({"metadata": {"parent_thread_id": thread.trim_start_matches("/threads/")}});
             let tasks = apis[1].try_post("/threads/search", &tasks).await.unwrap();

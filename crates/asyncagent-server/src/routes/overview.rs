@@ -1,0 +1,98 @@
+//! Threads at a glance, and their messages a page at a time: what a view of many tasks needs.
+
+use std::sync::Arc;
+
+use asyncagent_asgi_local::{Run, Server, Thread};
+use asyncagent_core::{Launch, Lineage, Message};
+use axum::{extract::State, response::Response};
+use futures::{StreamExt, TryStreamExt, stream};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::threads::Search;
+use crate::{
+    api::App,
+    error::Result,
+    extract::{Body, Ids, Query, page_size},
+    wire::{Full, json_body, json_list, to_json},
+};
+
+/// The most summaries in one reply.
+const MAX_SUMMARIES: usize = 20_000;
+
+/// The bytes of a first message, an activity or an error that a summary has.
+const EXCERPT: usize = 2_000;
+
+fn excerpt(text: &str, bytes: usize) -> &str {
+    &text[..text.floor_char_boundary(bytes)]
+}
+
+fn run_summary(run: &Run) -> Value {
+    json!({
+        "run_id": run.id,
+        "graph_id": run.graph_id,
+        "status": run.status,
+        "created_at": run.created_at,
+        "started_at": run.started_at,
+        "updated_at": run.updated_at,
+        "steps": run.steps,
+        "activity": run.activity.as_deref().map(|text| excerpt(text, EXCERPT)),
+        "error": run.error.as_deref().map(|text| excerpt(text, EXCERPT)),
+        "question": run.question,
+    })
+}
+
+async fn summary(server: &Server, thread: &Thread) -> Result<Vec<u8>> {
+    let text = |key| thread.metadata.get(key).and_then(Value::as_str);
+    let first = match text(Launch::DESCRIPTION) {
+        Some(_) => None,
+        None => server.messages(&thread.id, 0..thread.message_count.min(1)).await?.pop(),
+    };
+    let first = first.as_ref().map(Message::text).unwrap_or_default();
+    Ok(to_json(&json!({
+        "thread_id": thread.id,
+        "parent_thread_id": thread.parent(),
+        "subagent_name": text(Lineage::SUBAGENT),
+        "description": text(Launch::DESCRIPTION).unwrap_or(excerpt(&first, 200)),
+        "created_at": thread.created_at,
+        "message_count": thread.message_count,
+        "queued_runs": thread.queue.len(),
+        "standby": thread.standby,
+        "usage": thread.usage,
+        "run": thread.latest().map(|run| run_summary(run)),
+    })))
+}
+
+pub async fn search(State(app): State<App>, Body(body): Body<Search>) -> Result<Response> {
+    let threads = app.server.search(&body.into_query(MAX_SUMMARIES)?).await?;
+    let summarise = move |thread: Arc<Thread>| {
+        let server = app.server.clone();
+        async move { summary(&server, &thread).await }
+    };
+    // In chunks, since a write for each small row would cost more than the row.
+    let rows = stream::iter(threads).map(summarise).buffered(4).try_chunks(100);
+    Ok(json_list(rows.map_ok(|rows| rows.join(&b',')).map_err(|error| error.1)))
+}
+
+#[derive(Deserialize)]
+pub struct Window {
+    #[serde(default)]
+    offset: usize,
+    limit: Option<usize>,
+}
+
+pub async fn messages(
+    State(app): State<App>,
+    ids: Ids,
+    Query(window): Query<Window>,
+) -> Result<Response> {
+    let thread = app.server.thread(&ids.thread()).await?;
+    let end = window.offset.saturating_add(page_size(window.limit, 100)?).min(thread.message_count);
+    let messages = app.server.messages(&thread.id, window.offset..end).await?;
+    let full = |(position, message)| Full { thread_id: &thread.id, position, message };
+    let messages: Vec<_> = (window.offset..end).zip(&messages).map(full).collect();
+    let draft = thread.current.as_ref().and_then(|run| {
+        app.server.draft(run, |draft| (draft.position == end).then(|| draft.text.clone()))?
+    });
+    Ok(json_body(to_json(&json!({"messages": messages, "draft": draft})).into()))
+}
