@@ -5,7 +5,7 @@ mod lint;
 mod package;
 mod peers;
 
-use std::path::Path;
+use std::{path::Path, time::Instant};
 
 use anyhow::Result;
 use clap::Parser;
@@ -24,8 +24,9 @@ enum Task {
     Package,
     /// Runs the benchmarks.
     Bench {
-        /// Only the groups whose names contain this.
-        filter: Option<String>,
+        /// Only this group. By default, all but `soak` and `build`.
+        #[arg(value_parser = ["http", "tools", "interfaces", "large", "crowds", "stored", "soak", "build"])]
+        group: Option<String>,
     },
     /// Runs a command with the real servers up, and their addresses in its environment.
     WithPeers {
@@ -46,17 +47,30 @@ fn main() -> Result<()> {
         }
         Task::Package => package::run(&sh)?,
         Task::Lint => lint::run(&sh)?,
-        Task::Bench { filter } => {
+        Task::Bench { group } if group.as_deref() == Some("build") => time_builds(&sh)?,
+        Task::Bench { group } => {
             let bench = ["bench", "--locked", "-p", "asyncagent", "--bench", "speed"];
             cmd!(sh, "cargo {bench...} --no-run").run()?;
-            let needs_peers = filter.as_ref().is_none_or(|filter| "http postgres".contains(filter));
-            let _peers = needs_peers.then(|| peers::start(&sh)).transpose()?;
-            cmd!(sh, "cargo {bench...} -- {filter...}").run()?;
+            let _database = peers::start_database(&sh)?;
+            cmd!(sh, "cargo {bench...} -- {group...}").run()?;
         }
         Task::WithPeers { command } => {
             let _peers = peers::start(&sh)?;
             sh.cmd(&command[0]).args(&command[1..]).run()?;
         }
+    }
+    Ok(())
+}
+
+/// Times what a new user waits for, each from an empty target folder.
+fn time_builds(sh: &Shell) -> Result<()> {
+    let local = "-p asyncagent-middleware --no-default-features --features local";
+    for what in ["--bin asyncagent", "-p asyncagent-middleware", local] {
+        let (target, began) =
+            (tempfile::tempdir_in(sh.current_dir().join("target"))?, Instant::now());
+        let build = cmd!(sh, "cargo build --locked --quiet").args(what.split(' '));
+        build.env("CARGO_TARGET_DIR", target.path()).quiet().run()?;
+        println!("| `cargo build {what}` | {:.0?} |", began.elapsed());
     }
     Ok(())
 }

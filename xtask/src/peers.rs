@@ -4,7 +4,6 @@ use std::{
     fs::{self, File},
     net::{TcpListener, TcpStream},
     os::unix::{fs::PermissionsExt, process::CommandExt},
-    path::Path,
     process::{Child, Command, Stdio},
     time::{Duration, Instant},
 };
@@ -22,21 +21,14 @@ pub struct Peers {
     folder: TempDir,
 }
 
-/// Also puts in the shell's environment all that the tests need to find them.
-pub fn start(sh: &Shell) -> Result<Peers> {
+/// Starts PostgreSQL alone. Also puts in the shell's environment where it and the tools are.
+pub fn start_database(sh: &Shell) -> Result<Peers> {
     let (python, node, postgres) =
         (install::python(sh)?, install::node(sh)?, install::postgres(sh)?);
     let mut peers = Peers { children: Vec::new(), folder: TempDir::new()? };
     let folder = peers.folder.path().to_owned();
     fs::set_permissions(&folder, fs::Permissions::from_mode(0o755))?;
-    for file in ["graphs.py", "graphs.json"] {
-        sh.copy_file(Path::new("interop").join(file), &folder)?;
-    }
-    let listeners = [(); 3].map(|()| TcpListener::bind("127.0.0.1:0"));
-    let ports =
-        listeners.into_iter().map(|listener| Ok(listener?.local_addr()?.port().to_string()));
-    let ports = ports.collect::<Result<Vec<_>>>()?;
-    let [database, langgraph, aegra] = [&ports[0], &ports[1], &ports[2]];
+    let database = &free_port()?;
 
     let data = sh.create_dir(folder.join("postgres"))?;
     // PostgreSQL refuses to run as root.
@@ -63,42 +55,32 @@ pub fn start(sh: &Shell) -> Result<Peers> {
         as_user("postgres").args(["-h", "127.0.0.1", "-k", "", "-p", database]),
     )?;
 
-    let quiet = [
-        ("LANGGRAPH_CLI_NO_ANALYTICS", "1"),
-        ("LANGGRAPH_NO_VERSION_CHECK", "true"),
-        ("LANGSMITH_TRACING", "false"),
-        ("LOG_LEVEL", "WARNING"),
-    ];
-    let mut command = Command::new(python.join("langgraph"));
-    command.args([
-        "dev",
-        "--config",
-        "graphs.json",
-        "--no-browser",
-        "--no-reload",
-        "--allow-blocking",
-    ]);
-    command
-        .args(["--n-jobs-per-worker", "200", "--host", "127.0.0.1", "--port", langgraph])
-        .envs(quiet);
-    peers.spawn("langgraph", langgraph, &mut command)?;
-
-    let mut command = Command::new(python.join("uvicorn"));
-    command
-        .args(["aegra_api.main:app", "--no-access-log", "--host", "127.0.0.1", "--port", aegra])
-        .envs(quiet);
-    command.env("AEGRA_CONFIG", "graphs.json");
-    command.env("DATABASE_URL", format!("postgresql://postgres@127.0.0.1:{database}/postgres"));
-    peers.spawn("aegra", aegra, &mut command)?;
-
-    sh.set_var("INTEROP_LANGGRAPH_URL", format!("http://127.0.0.1:{langgraph}"));
-    sh.set_var("INTEROP_AEGRA_URL", format!("http://127.0.0.1:{aegra}"));
     sh.set_var("INTEROP_PYTHON", python.join("python"));
     sh.set_var("INTEROP_POSTGRES_URL", format!("postgresql://postgres@127.0.0.1:{database}"));
     sh.set_var("INTEROP_POSTGRES_BIN", &postgres);
     sh.set_var("INTEROP_NODE", node);
     sh.set_var("INTEROP_CHROMIUM", install::chromium(sh)?);
     Ok(peers)
+}
+
+/// Starts all the servers, and puts their addresses in the shell's environment.
+pub fn start(sh: &Shell) -> Result<Peers> {
+    let mut peers = start_database(sh)?;
+    for (name, workers) in [("langgraph", "200"), ("aegra", "1")] {
+        let (port, mut command) = (free_port()?, Command::new(sh.var("INTEROP_PYTHON")?));
+        command.arg(sh.current_dir().join("interop/start_peer.py")).args([name, &port, workers]);
+        command.env("DATABASE_URL", sh.var("INTEROP_POSTGRES_URL")? + "/postgres");
+        peers.spawn(name, &port, &mut command)?;
+        sh.set_var(
+            format!("INTEROP_{}_URL", name.to_uppercase()),
+            format!("http://127.0.0.1:{port}"),
+        );
+    }
+    Ok(peers)
+}
+
+fn free_port() -> Result<String> {
+    Ok(TcpListener::bind("127.0.0.1:0")?.local_addr()?.port().to_string())
 }
 
 impl Peers {

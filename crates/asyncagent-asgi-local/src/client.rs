@@ -133,7 +133,8 @@ impl Client for LocalClient {
         &'a self,
         tasks: &'a [TaskRef],
     ) -> BoxStream<'a, (usize, Result<Observation, ClientError>)> {
-        futures::stream::iter(tasks).then(|task| self.check(task)).enumerate().boxed()
+        let glance = move |task: &'a TaskRef| self.server.glance(&task.thread_id, &task.run_id);
+        futures::stream::iter(tasks).then(glance).map(|seen| Ok(seen?)).enumerate().boxed()
     }
 
     async fn watch(&self) -> Result<Option<BoxStream<'static, Hint>>, ClientError> {

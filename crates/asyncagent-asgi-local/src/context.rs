@@ -152,7 +152,7 @@ impl RunContext {
             }
         }
         drop(draft);
-        self.0.engine.events.touch(self.thread_id());
+        self.0.engine.events.touch(self.thread_id(), None);
     }
 
     /// Saves the text that was streamed and never became a message, as partial output.

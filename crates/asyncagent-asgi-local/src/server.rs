@@ -290,9 +290,17 @@ impl Server {
     ) -> Result<(Arc<Thread>, Arc<Run>)> {
         let mut changes = self.subscribe(thread_id);
         loop {
-            let (thread, run) = self.thread_and_run(thread_id, id).await?;
-            if !run.status.is_working() {
+            // A run's end is final, so news of it needs no read.
+            if let Some(thread) = changes.hint()
+                && let Some(run) = thread.run(id).filter(|run| run.status.is_terminal()).cloned()
+            {
                 return Ok((thread, run));
+            }
+            if self.engine.running_here(thread_id, id).is_none() {
+                let (thread, run) = self.thread_and_run(thread_id, id).await?;
+                if !run.status.is_working() {
+                    return Ok((thread, run));
+                }
             }
             if self.is_stopping() {
                 return Err(ServerError::Stopped);
@@ -315,6 +323,15 @@ impl Server {
         (progress.activity, progress.steps) = (run.activity.clone(), Some(run.steps));
         (progress.started_at, progress.active_at) = (run.started_at, Some(run.updated_at));
         Ok(seen)
+    }
+
+    /// Observes a run that is watched among many. Another process's cancel of a run that is at
+    /// work here shows a moment later than in [`run`](Self::run).
+    pub(crate) async fn glance(&self, thread_id: &ThreadId, id: &RunId) -> Result<Observation> {
+        match self.engine.running_here(thread_id, id) {
+            Some(run) => self.observe(&run).await,
+            None => self.observe(&*self.run(thread_id, id).await?).await,
+        }
     }
 
     /// Cancels one run. For a run that is over it does nothing.

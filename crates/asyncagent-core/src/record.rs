@@ -144,15 +144,15 @@ impl RunRecord {
 #[serde(into = "Saved", try_from = "Saved")]
 pub struct TaskRecord {
     origin: Arc<Origin>,
-    /// Never empty, and ordered by number, then key.
-    runs: Vec<RunRecord>,
+    /// Never empty, and ordered by number, then key. Clones share it until one changes.
+    runs: Arc<Vec<RunRecord>>,
 }
 
 impl TaskRecord {
     /// A task with its first run.
     pub fn new(origin: Origin, mut run: RunRecord) -> Self {
         run.drop_spent_input();
-        Self { origin: Arc::new(origin), runs: vec![run] }
+        Self { origin: Arc::new(origin), runs: Arc::new(vec![run]) }
     }
 
     /// Its runs, oldest first.
@@ -215,7 +215,7 @@ impl TaskRecord {
 
     /// Changes the run with this key, if there is one.
     pub fn edit(&mut self, key: Uuid, change: impl FnOnce(&mut RunRecord)) {
-        if let Some(run) = self.runs.iter_mut().rfind(|run| run.key == key) {
+        if let Some(run) = Arc::make_mut(&mut self.runs).iter_mut().rfind(|run| run.key == key) {
             change(run);
             run.drop_spent_input();
         }
@@ -223,7 +223,7 @@ impl TaskRecord {
 
     /// Forgets what the model has been told, keeping what the server said.
     pub fn clear_reports(&mut self) {
-        for run in &mut self.runs {
+        for run in Arc::make_mut(&mut self.runs) {
             run.reported = false;
             run.reported_questions.clear();
         }
@@ -232,18 +232,19 @@ impl TaskRecord {
     /// Adds a run, or what this says of a known one.
     pub fn merge_run(&mut self, run: &RunRecord) {
         let place = |run: &RunRecord| (run.number, run.key);
-        if let Ok(known) = self.runs.binary_search_by_key(&place(run), place) {
-            return self.runs[known].merge(run);
+        let runs = Arc::make_mut(&mut self.runs);
+        if let Ok(known) = runs.binary_search_by_key(&place(run), place) {
+            return runs[known].merge(run);
         }
-        match self.runs.iter_mut().find(|known| known.key == run.key) {
+        match runs.iter_mut().find(|known| known.key == run.key) {
             Some(known) => known.merge(run),
             None => {
                 let mut run = run.clone();
                 run.drop_spent_input();
-                self.runs.push(run);
+                runs.push(run);
             }
         }
-        self.runs.sort_by_key(place);
+        runs.sort_by_key(place);
     }
 
     /// Takes in all that another record of the same task knows.
@@ -283,7 +284,7 @@ impl From<TaskRecord> for Saved {
             last_checked_at: record.last_checked_at(),
             last_updated_at: record.last_updated_at(),
             origin: record.origin,
-            runs: record.runs,
+            runs: Arc::unwrap_or_clone(record.runs),
         }
     }
 }
@@ -296,6 +297,6 @@ impl TryFrom<Saved> for TaskRecord {
             return Err(format!("the record of task {} has no runs", origin.task_id));
         }
         runs.sort_by_key(|run| (run.number, run.key));
-        Ok(Self { origin, runs })
+        Ok(Self { origin, runs: Arc::new(runs) })
     }
 }

@@ -1,5 +1,5 @@
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap, hash_map::Entry},
+    collections::{BTreeMap, HashMap, hash_map::Entry},
     sync::Arc,
 };
 
@@ -13,32 +13,30 @@ use crate::{Message, TaskId, TaskRecord};
 #[derive(Clone, Debug, Default)]
 pub struct TaskState {
     records: HashMap<TaskId, TaskRecord>,
-    open: BTreeSet<TaskId>,
+    open: BTreeMap<TaskId, TaskRecord>,
     live: BTreeMap<Arc<str>, usize>,
 }
 
 impl TaskState {
     /// The reducer. Any order, grouping or repetition of the same records gives the same state.
     pub fn merge(&mut self, update: TaskRecord) {
-        let (record, was_open) = match self.records.entry(update.task_id.clone()) {
-            Entry::Vacant(entry) => (entry.insert(update), false),
+        let record = match self.records.entry(update.task_id.clone()) {
+            Entry::Vacant(entry) => entry.insert(update),
             Entry::Occupied(entry) => {
                 let record = entry.into_mut();
-                let was_open = record.is_open();
+                self.open.remove(&record.task_id);
                 if record.is_live() {
                     self.live.entry(record.agent_name.clone()).and_modify(|count| *count -= 1);
                 }
                 record.merge(&update);
-                (record, was_open)
+                record
             }
         };
         if record.is_live() {
             *self.live.entry(record.agent_name.clone()).or_default() += 1;
         }
-        match (was_open, record.is_open()) {
-            (false, true) => drop(self.open.insert(record.task_id.clone())),
-            (true, false) => drop(self.open.remove(&record.task_id)),
-            _ => {}
+        if record.is_open() {
+            self.open.insert(record.task_id.clone(), record.clone());
         }
     }
 
@@ -54,7 +52,7 @@ impl TaskState {
 
     /// The tasks that are live, or ended without the model knowing.
     pub fn open(&self) -> impl ExactSizeIterator<Item = &TaskRecord> {
-        self.open.iter().map(|task_id| &self.records[task_id])
+        self.open.values()
     }
 
     /// How many tasks were live when last seen.

@@ -25,7 +25,7 @@ impl Middleware {
             names: names.clone(),
             tools: tools.clone(),
             guidance: guidance.clone(),
-            launches: Arc::default(),
+            launches: Default::default(),
             max_depth: *max_depth,
             max_tasks: *max_tasks,
         };

@@ -50,7 +50,8 @@ impl Middleware {
         refresh(&tasks, None, LOOK_LIMIT).await;
         let view = |task: &Tracked| {
             let snapshot = task.snapshot();
-            let seen = snapshot.seen(snapshot.record.latest().key).map(|seen| (**seen).clone());
+            let seen =
+                snapshot.seen(snapshot.record.latest().key).map(|seen| seen.observation.clone());
             TaskView {
                 seen,
                 stale: snapshot.stale.map(|(_, why)| why.to_string()),

@@ -8,6 +8,7 @@ mod host;
 mod middleware;
 mod names;
 mod notices;
+mod pages;
 mod report;
 mod subagents;
 mod tools;

@@ -18,7 +18,7 @@ pub(crate) struct Shared {
     pub names: Names,
     pub tools: Vec<ToolSpec>,
     pub guidance: String,
-    pub launches: Arc<Launches>,
+    pub launches: Launches,
     pub max_depth: u32,
     pub max_tasks: usize,
 }

@@ -1,8 +1,9 @@
 //! What the model is told unasked: outcomes, and tasks that its history no longer shows.
 
-use std::{collections::HashSet, fmt::Write, time::Duration};
+use std::{fmt::Write, time::Duration};
 
-use asyncagent_core::{Command, Content, Location, Message, TaskRecord};
+use asyncagent_core::{Command, Content, Location, Message, Role, TaskRecord};
+use foldhash::HashSet;
 use serde_json::Value;
 
 use crate::{
@@ -42,18 +43,23 @@ impl Middleware {
     pub async fn notices(&self, conversation: &Conversation) -> Command {
         let mut command = self.settle(conversation).await;
         let mut tasks = self.track_open(conversation);
+        let saved = tasks.len();
         let recovered = command.tasks.iter().map(|record| self.0.subagents.track(record));
         tasks.extend(recovered.filter(|task| {
             !conversation.tasks.get(task.id.as_str()).is_some_and(TaskRecord::is_open)
         }));
 
-        let is_local =
-            |task: &Tracked| task.read(|snapshot| snapshot.record.location == Location::InProcess);
-        let unseen: Vec<_> =
-            tasks.iter().filter(|task| task.never_seen() && is_local(task)).cloned().collect();
-        refresh(&unseen, None, LOOK_LIMIT).await;
+        let is_unseen =
+            |task: &&Tracked| task.saved.location == Location::InProcess && task.never_seen();
+        refresh(&Vec::from_iter(tasks.iter().filter(is_unseen).cloned()), None, LOOK_LIMIT).await;
 
-        let mut snapshots: Vec<_> = tasks.iter().map(|task| (task, task.snapshot())).collect();
+        // Most tasks are as they were saved, and cost no more than seeing that.
+        let is_as_saved = |task: &&Tracked| {
+            task.read(|now| now.news().next().is_none() && !differs(&task.saved, &now.record))
+        };
+        let (as_saved, changed): (Vec<_>, Vec<_>) = tasks[..saved].iter().partition(is_as_saved);
+        let changed = changed.into_iter().chain(&tasks[saved..]);
+        let mut snapshots: Vec<_> = changed.map(|task| (task, task.snapshot())).collect();
         snapshots.sort_by_key(|(_, snapshot)| snapshot.record.created_at);
         let page =
             report::share(snapshots.iter().map(|(_, snapshot)| snapshot.news().count()).sum());
@@ -81,6 +87,7 @@ impl Middleware {
         let live = snapshots
             .iter()
             .map(|(_, snapshot)| &snapshot.record)
+            .chain(as_saved.iter().map(|task| &task.saved))
             .filter(|record| record.is_live());
         command.messages.extend(self.roster(conversation, live.collect()));
         command
@@ -89,22 +96,25 @@ impl Middleware {
     /// It is appended like any message, so the prompt's prefix stays cached.
     fn roster(&self, conversation: &Conversation, mut live: Vec<&TaskRecord>) -> Option<Message> {
         let mut hidden: HashSet<&str> = live.iter().map(|record| record.task_id.as_str()).collect();
+        let id_field = format!("\"{}\":\"", self.0.names.id);
         for message in conversation.messages.iter().rev() {
             if hidden.is_empty() {
                 return None;
             }
-            if is_roster(message) {
+            if message.role == Role::Human && is_roster(message) {
                 for id in report::raw_metadata(message).filter_map(|task| task["task_id"].as_str())
                 {
                     hidden.remove(id);
                 }
-            } else if message.name() == Some(&self.0.names.start) {
+            } else if message.role == Role::Tool && message.name() == Some(&self.0.names.start) {
                 // By its text, since hosts clear old results and drop metadata.
-                let reply: Value = serde_json::from_str(&message.text()).unwrap_or_default();
-                hidden.remove(reply[&self.0.names.id].as_str().unwrap_or_default());
+                if let Some((_, rest)) = message.text().split_once(&id_field) {
+                    hidden.remove(rest.split('"').next().unwrap_or_default());
+                }
             }
         }
         live.retain(|record| hidden.contains(record.task_id.as_str()));
+        live.sort_by_key(|record| record.created_at);
         let mut roster = Notice::default();
         for record in live.iter().take(ROSTER) {
             let (id, status) = (escape(record.task_id.as_str()), escape(record.status().as_str()));

@@ -3,13 +3,16 @@
 use std::{borrow::Cow, time::Duration};
 
 use asyncagent_core::{
-    Attachment, Content, Message, Observation, RunId, RunRecord, Status, TaskId, TaskRecord,
-    ThreadId, clock,
+    Message, Observation, RunId, RunRecord, Status, TaskId, TaskRecord, ThreadId, clock,
 };
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::{Names, tracking::Snapshot};
+use crate::{
+    Names,
+    pages::{Pages, prefix},
+    tracking::Snapshot,
+};
 
 /// The characters of a result that one reply shows.
 pub const PAGE: usize = 24_000;
@@ -75,12 +78,6 @@ pub fn raw_metadata(message: &Message) -> impl Iterator<Item = &Value> {
 /// The page size that lets this many results share one reply.
 pub fn share(results: usize) -> usize {
     (2 * PAGE / results.max(1)).clamp(200, PAGE)
-}
-
-/// At most `limit` characters, and whether that cut anything.
-fn prefix(text: &str, limit: usize) -> (&str, bool) {
-    let end = (text.len() > limit).then(|| text.char_indices().nth(limit)).flatten();
-    end.map_or((text, false), |(end, _)| (&text[..end], true))
 }
 
 pub fn shorten(text: &str, limit: usize) -> Cow<'_, str> {
@@ -154,7 +151,9 @@ impl Report {
                 );
             }
         }
-        if let Some(result) = seen.result.as_ref().filter(|_| !run.status.is_working()) {
+        if !run.status.is_working()
+            && let Some(result) = seen.pages()
+        {
             let field = if run.status == Status::Success { "result" } else { "partial_output" };
             report.add_page(field, result, offset, page);
             if report.cut {
@@ -203,28 +202,18 @@ impl Report {
         }
     }
 
-    fn add_page(&mut self, field: &'static str, result: &Content, offset: usize, page: usize) {
-        // Only media goes beside the text. Any other block could hold words, so it is paged and escaped.
-        let is_media = |block: &&Value| {
-            block.get("text").is_none()
-                && !matches!(Attachment::read(block), Attachment::Other(_))
-                && block["source"]["type"] != "text"
-        };
-        let (media, others): (Vec<_>, Vec<_>) = result.attachments().partition(is_media);
-        let text =
-            others.iter().fold(result.text(), |text, block| format!("{text}\n{block}").into());
-        let (skipped, _) = prefix(&text, offset);
-        let (shown, cut) = prefix(&text[skipped.len()..], page);
+    fn add_page(&mut self, field: &'static str, result: &Pages, offset: usize, page: usize) {
+        let (shown, cut) = result.read(offset, page);
         self.add(field, shown);
         self.cut = cut;
         if cut || offset > 0 {
-            self.add("total_characters", text.chars().count());
+            self.add("total_characters", result.characters);
         }
         if cut {
             self.add("next_offset", offset + page);
         }
         if offset == 0 {
-            self.attachments.extend(media.into_iter().cloned());
+            self.attachments.extend(result.media.iter().cloned());
         }
     }
 }

@@ -1,11 +1,11 @@
 use std::{io, sync::Arc, time::Duration};
 
 use asyncagent_asgi_local::Server;
-use axum::{Router, extract::DefaultBodyLimit, middleware, routing::get, serve::ListenerExt};
+use axum::{Router, middleware, routing::get, serve::ListenerExt};
 use secrecy::SecretString;
 use tokio::net::TcpListener;
 
-use crate::{error::Refusal, extract::MAX_BODY, guard, page, routes};
+use crate::{error::Refusal, guard, page, routes};
 
 /// The HTTP interface of a [`Server`].
 #[must_use]
@@ -74,8 +74,7 @@ impl Api {
             api = api.route("/metrics", get(routes::metrics));
         }
         let page = if app.page { page::routes() } else { Router::new() };
-        api.layer(DefaultBodyLimit::max(MAX_BODY))
-            .layer(middleware::from_fn_with_state(app.clone(), guard::check))
+        api.layer(middleware::from_fn_with_state(app.clone(), guard::check))
             .with_state(app)
             .merge(page)
     }
@@ -93,7 +92,9 @@ impl Api {
         // Only here, since a router with a fallback can't be merged into an app that has one.
         let router =
             self.router().fallback(async || Refusal::not_found("this server has no such route"));
-        let serving = axum::serve(listener, router).with_graceful_shutdown(server.stopping());
+        // A bare router would be copied, with all its routes, for each connection.
+        let serving = axum::serve(listener, router.into_make_service())
+            .with_graceful_shutdown(server.stopping());
         tokio::select! {
             served = serving => served,
             // A client that has stopped reading must not hold the process.

@@ -3,7 +3,7 @@
 use asyncagent_core::{JsonMap, RunId, ThreadId, Uuid};
 use axum::{
     body::Bytes,
-    extract::{FromRequest, FromRequestParts, Path, Request},
+    extract::{DefaultBodyLimit, FromRequest, FromRequestParts, Path, Request},
     http::{StatusCode, header, request::Parts},
 };
 use serde::{Deserialize, Deserializer, de::DeserializeOwned};
@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use crate::error::{Refusal, Result};
 
-pub const MAX_BODY: usize = 16 << 20;
+const MAX_BODY: usize = 16 << 20;
 pub const MAX_PAGE: usize = 1000;
 
 /// A JSON body. An empty one counts as `{}`.
@@ -20,7 +20,7 @@ pub struct Body<T>(pub T);
 impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Body<T> {
     type Rejection = Refusal;
 
-    async fn from_request(request: Request, state: &S) -> Result<Self> {
+    async fn from_request(mut request: Request, state: &S) -> Result<Self> {
         let too_large = || {
             Refusal::new(
                 StatusCode::PAYLOAD_TOO_LARGE,
@@ -35,6 +35,7 @@ impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Body<T> {
         if declared.is_some_and(|length| length > 2 * MAX_BODY) {
             return Err(too_large());
         }
+        DefaultBodyLimit::max(MAX_BODY).apply(&mut request);
         let bytes =
             Bytes::from_request(request, state).await.map_err(|rejection| {
                 match rejection.status() {

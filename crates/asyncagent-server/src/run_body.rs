@@ -109,8 +109,8 @@ impl RunBody {
         let creates = named.is_none() || self.if_not_exists == Some(IfNotExists::Create);
         let thread_id =
             named.unwrap_or_else(|| self.run_id.map_or_else(ThreadId::generate, ThreadId::from));
-        if creates && api.server.thread(&thread_id).await.is_err() {
-            require_uuid(&thread_id)?;
+        if creates && let Err(refusal) = require_uuid(&thread_id) {
+            api.server.thread(&thread_id).await.map_err(|_| refusal)?;
         }
 
         let mut run = self.into_run(api, open_dialect, creates).await?;

@@ -92,6 +92,9 @@ fn carry_out(engine: &Arc<Engine>, thread_id: &ThreadId, change: &Change, offer:
         _ => {
             if let Some(worker) = engine.worker(thread_id) {
                 worker.stop_unless_owned_by(owner);
+                if owner == Some(worker.owner) {
+                    *worker.run.lock() = thread.and_then(|thread| thread.current.clone());
+                }
             }
         }
     }
@@ -109,5 +112,5 @@ fn carry_out(engine: &Arc<Engine>, thread_id: &ThreadId, change: &Change, offer:
         engine.causes.take(thread_id, |run_id| *run_id == run.id);
     }
     report::committed(change);
-    engine.events.publish(thread_id, change.runs.iter().chain(&change.deleted_runs));
+    engine.events.publish(thread_id, thread, change.runs.iter().chain(&change.deleted_runs));
 }

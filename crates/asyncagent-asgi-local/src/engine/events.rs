@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use crate::Run;
+use crate::{Run, Thread};
 
 /// How many status changes are kept for readers that fall behind or reconnect.
 const KEPT: usize = 16_384;
@@ -58,7 +58,7 @@ struct Feed {
 }
 
 pub struct Events {
-    threads: Mutex<HashMap<ThreadId, watch::Sender<()>>>,
+    threads: Mutex<HashMap<ThreadId, watch::Sender<Option<Arc<Thread>>>>>,
     feed: watch::Sender<Feed>,
 }
 
@@ -80,14 +80,20 @@ impl Events {
         Changes { feed, cursor }
     }
 
-    pub fn touch(&self, thread_id: &ThreadId) {
+    /// `thread` is the thread as it is now, if that is at hand.
+    pub fn touch(&self, thread_id: &ThreadId, thread: Option<&Arc<Thread>>) {
         if let Some(subscribers) = self.threads.lock().get(thread_id) {
-            subscribers.send_replace(());
+            subscribers.send_modify(|hint| *hint = thread.cloned().or(hint.take()));
         }
     }
 
-    pub fn publish<'a>(&self, thread_id: &ThreadId, runs: impl Iterator<Item = &'a Arc<Run>>) {
-        self.touch(thread_id);
+    pub fn publish<'a>(
+        &self,
+        thread_id: &ThreadId,
+        thread: Option<&Arc<Thread>>,
+        runs: impl Iterator<Item = &'a Arc<Run>>,
+    ) {
+        self.touch(thread_id, thread);
         self.feed.send_if_modified(|feed| {
             let before = feed.end;
             for run in runs {
@@ -108,7 +114,7 @@ impl Events {
 
     /// Tells every reader to look again.
     pub fn publish_gap(&self) {
-        self.threads.lock().values().for_each(|subscribers| subscribers.send_replace(()));
+        self.threads.lock().values().for_each(|subscribers| _ = subscribers.send_replace(None));
         self.feed.send_modify(|feed| {
             feed.recent.clear();
             feed.end.position += 1;
@@ -120,10 +126,15 @@ impl Events {
 pub struct Subscription {
     events: Arc<Events>,
     thread_id: ThreadId,
-    changes: Option<watch::Receiver<()>>,
+    changes: Option<watch::Receiver<Option<Arc<Thread>>>>,
 }
 
 impl Subscription {
+    /// The thread as some change left it. A later change may have followed.
+    pub(crate) fn hint(&self) -> Option<Arc<Thread>> {
+        self.changes.as_ref()?.borrow().clone()
+    }
+
     /// Waits for a change since the subscription began or this last returned. Cancel-safe.
     pub async fn changed(&mut self) {
         if let Some(changes) = &mut self.changes {

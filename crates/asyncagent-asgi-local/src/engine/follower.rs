@@ -24,11 +24,11 @@ pub async fn follow_forever(engine: Weak<Engine>, store: Arc<dyn Store>) {
         let thread_ids = changed(&engine, &changes);
         let Ok(threads) = check_workers(&engine, &thread_ids).await else { return };
         for thread_id in &thread_ids {
-            let thread = threads.get(thread_id).map(|thread| &**thread);
-            engine.causes.drop_spent(thread_id, thread);
+            let thread = threads.get(thread_id);
+            engine.causes.drop_spent(thread_id, thread.map(|thread| &**thread));
             let runs = thread.iter().flat_map(|thread| thread.last.iter().chain(&thread.current));
-            engine.events.publish(thread_id, runs);
-            if let Some((graph_id, need)) = thread.and_then(Thread::unmet_need)
+            engine.events.publish(thread_id, thread, runs);
+            if let Some((graph_id, need)) = thread.and_then(|thread| thread.unmet_need())
                 && let Ok(hosted) = engine.graph(graph_id)
             {
                 hosted.look_for(&engine, need);

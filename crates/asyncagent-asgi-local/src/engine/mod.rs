@@ -23,7 +23,7 @@ use std::{
     time::Duration,
 };
 
-use asyncagent_core::{ThreadId, TraceHeaders};
+use asyncagent_core::{RunId, ThreadId, TraceHeaders};
 use backon::{ExponentialBuilder, Retryable};
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::{Notify, Semaphore, mpsc};
@@ -31,7 +31,7 @@ use tokio_util::sync::CancellationToken;
 
 use self::{causes::Causes, committer::Request, events::Events, hosted::Hosted, worker::Worker};
 use crate::{
-    ServerError,
+    Run, ServerError,
     store::{Owner, Store},
 };
 
@@ -81,6 +81,13 @@ impl Engine {
 
     pub fn worker(&self, thread_id: &ThreadId) -> Option<Arc<Worker>> {
         self.workers.lock().get(thread_id).cloned()
+    }
+
+    /// The run, if it is at work in this process. That another process has just stopped it may
+    /// not be known yet, but its subscribers are then about to be told.
+    pub fn running_here(&self, thread_id: &ThreadId, id: &RunId) -> Option<Arc<Run>> {
+        let worker = self.worker(thread_id).filter(|worker| !worker.stop.is_cancelled())?;
+        worker.run.lock().clone().filter(|run| run.id == *id)
     }
 
     /// Runs a background loop until the engine drains. A loop that holds the engine only while it

@@ -37,6 +37,8 @@ pub struct Draft {
 pub struct Worker {
     pub owner: Owner,
     pub run_id: Option<RunId>,
+    /// Its run, as of its last write.
+    pub run: Mutex<Option<Arc<Run>>>,
     pub hosted: Arc<Hosted>,
     pub slot: Mutex<Option<Slot>>,
     pub draft: Mutex<Option<Draft>>,
@@ -69,6 +71,7 @@ pub fn spawn(engine: &Arc<Engine>, thread: Arc<Thread>, appended: &[Message], of
         trace: hook.map(|(hook, run)| Box::new(hook(&span, &run.settings.trace))),
         owner: offer.owner,
         run_id: thread.current.as_ref().map(|run| run.id.clone()),
+        run: Mutex::new(thread.current.clone()),
         hosted: offer.hosted,
         slot: Mutex::new(offer.slot),
         draft: Mutex::default(),
@@ -92,8 +95,12 @@ pub fn spawn(engine: &Arc<Engine>, thread: Arc<Thread>, appended: &[Message], of
         }
         let work = Box::pin(work(&engine, &worker, &thread, messages));
         // The graph's destructors run in here too, and may panic.
-        let _ = AssertUnwindSafe(worker.stop.run_until_cancelled(work)).catch_unwind().await;
+        let outcome = AssertUnwindSafe(worker.stop.run_until_cancelled(work)).catch_unwind().await;
         worker.stop.cancel();
+        if !matches!(outcome, Ok(Some(Ok(())))) {
+            // Someone may have taken this worker as a sign that its run was still going.
+            engine.events.touch(&thread.id, None);
+        }
         worker.slot.lock().take();
         worker.gone.cancel();
         let mut workers = engine.workers.lock();

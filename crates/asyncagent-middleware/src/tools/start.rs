@@ -1,4 +1,4 @@
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{collections::HashMap, time::Duration};
 
 use asyncagent_core::{
     ClientError, Launch, Lineage, Location, Message, Mode, Origin, RunRecord, RunRequest, Status,
@@ -9,6 +9,7 @@ use futures::{
     future::{BoxFuture, Shared},
 };
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
 use super::{Args, Failure, Reply, limits};
 use crate::{
@@ -20,42 +21,43 @@ use crate::{
 };
 
 type Launched = Result<TaskRef, ClientError>;
+type UnderWay = Shared<BoxFuture<'static, Launched>>;
 
 /// Launches over a network whose tool call hasn't taken their outcome yet. One that is cut off
 /// goes on, so that a replay or a clean-up in this process learns what came of it.
 #[derive(Default)]
-pub struct Launches(Mutex<HashMap<Uuid, Shared<BoxFuture<'static, Launched>>>>);
+pub struct Launches(Mutex<HashMap<Uuid, (Instant, UnderWay)>>);
 
 impl Launches {
     const KEPT_FOR: Duration = Duration::from_secs(3600);
 
-    async fn send(self: &Arc<Self>, subagent: &Subagent, launch: Launch) -> Launched {
+    async fn send(&self, subagent: &Subagent, launch: Launch) -> Launched {
         let (client, key) = (subagent.deployment.client().clone(), launch.run.key);
         if subagent.location == Location::InProcess {
             return client.start(launch).await;
         }
         let outcome = detached(async move { sending(client.start(launch)).await }).boxed().shared();
-        self.0.lock().insert(key, outcome.clone());
-        let launches = Arc::downgrade(self);
-        let expiry = tokio::spawn(async move {
-            tokio::time::sleep(Self::KEPT_FOR).await;
-            launches.upgrade().and_then(|launches| launches.0.lock().remove(&key)).is_some()
-        });
+        {
+            let mut launches = self.0.lock();
+            if launches.len() == launches.capacity() {
+                launches.retain(|_, (sent_at, _)| sent_at.elapsed() < Self::KEPT_FOR);
+            }
+            launches.insert(key, (Instant::now(), outcome.clone()));
+        }
         let outcome = outcome.await;
-        expiry.abort();
         self.0.lock().remove(&key);
         outcome
     }
 
     /// Whether this process sent the launch, and can't tell that it failed. It may yet land.
     fn was_sent(&self, key: Uuid) -> bool {
-        let outcome = self.0.lock().get(&key).and_then(|outcome| outcome.peek().cloned());
+        let outcome = self.0.lock().get(&key).and_then(|(_, outcome)| outcome.peek().cloned());
         matches!(outcome, Some(Err(ClientError::OutcomeUnknown { .. })))
     }
 
     /// The task that an earlier try of this launch made, or `None` if it certainly made none.
     async fn find(&self, subagent: &Subagent, key: Uuid) -> Result<Option<TaskRef>, ClientError> {
-        let under_way = self.0.lock().get(&key).cloned();
+        let under_way = self.0.lock().get(&key).map(|(_, outcome)| outcome.clone());
         if let Some(outcome) = under_way {
             match outcome.await {
                 Ok(task) => return Ok(Some(task)),

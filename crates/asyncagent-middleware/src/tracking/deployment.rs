@@ -1,16 +1,13 @@
 //! The tasks that are tracked on one server.
 
-use std::{
-    collections::{HashMap, HashSet},
-    sync::Arc,
-};
+use std::sync::{Arc, atomic::Ordering};
 
 use asyncagent_core::{AsyncSubAgent, Client, ClientError, Features, TaskId, TaskRecord};
+use foldhash::{HashMap, HashSet};
 use parking_lot::Mutex;
 use tokio::{
     sync::{Notify, OnceCell},
     task::AbortHandle,
-    time::Instant,
 };
 
 use super::{LOOK_LIMIT, Task, Tracked, looking, watcher};
@@ -61,7 +58,7 @@ impl Deployment {
             self.0.ensure_watcher(&mut roll);
             drop(roll);
             task.knowledge.lock().absorb(record);
-            *task.used_at.lock() = Instant::now();
+            task.idle_sweeps.store(0, Ordering::Relaxed);
             return task;
         }
         drop(roll);

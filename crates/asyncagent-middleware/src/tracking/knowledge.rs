@@ -1,11 +1,12 @@
 //! How observations change one task's record. Nothing here does I/O.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, time::Duration};
 
 use asyncagent_core::{
-    ClientError, Location, Observation, RunId, RunRecord, Status, TaskRecord, TaskRef, Timestamp,
-    Uuid, clock,
+    ClientError, Location, Observation, RunId, RunRecord, Status, TaskRecord, TaskRef, Uuid, clock,
 };
+
+use super::snapshot::{Seen, Snapshot};
 
 /// One look at one run, as planned before the request is sent.
 pub struct Probe {
@@ -16,72 +17,6 @@ pub struct Probe {
     order: u64,
     /// Whether a later run had been sent by then.
     followed: bool,
-}
-
-/// A task's record, with what the server last said of its runs.
-#[derive(Clone)]
-pub struct Snapshot {
-    pub record: TaskRecord,
-    /// Since when its server hasn't answered, and why.
-    pub stale: Option<(Timestamp, Arc<str>)>,
-    seen: Vec<(Uuid, Arc<Observation>)>,
-}
-
-/// How a run ended, or what it asks.
-pub struct Outcome {
-    pub key: Uuid,
-    pub seen: Arc<Observation>,
-}
-
-impl Snapshot {
-    pub fn seen(&self, key: Uuid) -> Option<&Arc<Observation>> {
-        self.seen.iter().rfind(|(known, _)| *known == key).map(|(_, seen)| seen)
-    }
-
-    /// The run's outcome, if it has one and it has been fetched.
-    pub fn outcome(&self, run: &RunRecord) -> Option<Outcome> {
-        let seen = self
-            .seen(run.key)
-            .filter(|seen| seen.status == run.status && !seen.status.is_working())?;
-        Some(Outcome { key: run.key, seen: seen.clone() })
-    }
-
-    /// The outcomes that the model hasn't been told of.
-    pub fn news(&self) -> impl Iterator<Item = Outcome> {
-        self.record.runs().iter().filter(|run| run.is_open()).filter_map(|run| {
-            let outcome = self.outcome(run)?;
-            // A question with a follow-up behind it is about to be dropped, and is told as that.
-            let asks_anew = || {
-                run.key == self.record.latest().key
-                    && !run.reported_questions.contains(question_id(&outcome))
-            };
-            (run.status.is_terminal() || asks_anew()).then_some(outcome)
-        })
-    }
-
-    /// Notes that the model is being told of this outcome.
-    pub fn mark_reported(&mut self, outcome: &Outcome) {
-        self.record.edit(outcome.key, |run| match run.status {
-            Status::Waiting => drop(run.reported_questions.insert(question_id(outcome).into())),
-            _ => run.reported = true,
-        });
-    }
-
-    /// Whether an outcome may still come without a person's help.
-    pub fn is_working(&self) -> bool {
-        let unfetched = |run: &RunRecord| run.is_open() && self.outcome(run).is_none();
-        self.record.runs().iter().any(|run| run.status.is_working() || unfetched(run))
-    }
-
-    pub fn stale_for(&self) -> Duration {
-        self.stale
-            .as_ref()
-            .map_or(Duration::ZERO, |(since, _)| clock::between(*since, clock::now()))
-    }
-}
-
-fn question_id(outcome: &Outcome) -> &str {
-    outcome.seen.question.as_ref().map_or("", |question| &question.id)
 }
 
 /// Whether a held follow-up has been sent.
@@ -96,6 +31,8 @@ pub enum Fate {
 /// A snapshot, and what only this process knows about the task.
 pub struct Knowledge {
     pub snapshot: Snapshot,
+    /// The host's record, as it was last taken in.
+    absorbed: TaskRecord,
     /// Whether a follow-up is on its way, which must not be taken for somebody else's run.
     pub sending: bool,
     /// What is known of held follow-ups. One that isn't here has to be looked up.
@@ -123,11 +60,12 @@ impl Knowledge {
             };
             let failure =
                 Observation::failure(format!("It is unknown whether this was sent: {what}"));
-            (run.key, Arc::new(with_status(failure, &run.status)))
+            (run.key, Seen::new(with_status(failure, &run.status)))
         });
-        let snapshot = Snapshot { seen: seen.collect(), record, stale: None };
+        let snapshot = Snapshot { seen: seen.collect(), record: record.clone(), stale: None };
         Self {
             snapshot,
+            absorbed: record,
             sending: false,
             held: BTreeMap::new(),
             overdue: None,
@@ -160,30 +98,33 @@ impl Knowledge {
 
     /// Takes in the host's record. It alone says what the model has been told.
     pub fn absorb(&mut self, saved: &TaskRecord) {
-        self.snapshot.record.clear_reports();
-        self.snapshot.record.merge(saved);
+        if self.absorbed != *saved {
+            self.snapshot.record.clear_reports();
+            self.snapshot.record.merge(saved);
+            self.absorbed = saved.clone();
+        }
     }
 
     /// The runs worth a request: the open ones whose end isn't in hand, and `also`.
-    pub fn probes(&mut self, also: Option<Uuid>) -> Vec<Probe> {
+    pub fn probes(&mut self, also: Option<Uuid>) -> impl Iterator<Item = Probe> {
         self.planned += 1;
-        let snapshot = &self.snapshot;
+        let (snapshot, order) = (&self.snapshot, self.planned);
         let last_sent = snapshot.record.runs().iter().rposition(|run| run.run_id.is_some());
-        let runs = snapshot.record.runs().iter().enumerate().filter(|(_, run)| {
+        let runs = snapshot.record.runs().iter().enumerate().filter(move |(_, run)| {
             let in_hand = run.status.is_terminal() && snapshot.outcome(run).is_some();
             !in_hand && (run.is_open() || also == Some(run.key))
         });
-        let probe = |(place, run): (usize, &RunRecord)| {
+        let probe = move |(place, run): (usize, &RunRecord)| {
             let task = snapshot.record.reference(run.run_id.as_ref()?);
             Some(Probe {
                 task,
                 exact: also == Some(run.key) || !run.status.is_working(),
                 key: run.key,
-                order: self.planned,
+                order,
                 followed: Some(place) != last_sent,
             })
         };
-        runs.filter_map(probe).collect()
+        runs.filter_map(probe)
     }
 
     /// Takes in an answer. Returns whether it revealed a run that needs a look of its own.
@@ -268,7 +209,7 @@ impl Knowledge {
             Status::Waiting => self
                 .snapshot
                 .seen(key)
-                .map_or(Observation::new(Status::Waiting), |seen| (**seen).clone()),
+                .map_or(Observation::new(Status::Waiting), |seen| seen.observation.clone()),
             status if status.is_terminal() => {
                 unavailable(status, "a later run has replaced it on the server")
             }
@@ -318,8 +259,10 @@ impl Knowledge {
             run.observe(status, clock::now());
             run.superseded |= superseded;
         });
-        self.snapshot.seen.retain(|(known, _)| *known != key);
-        self.snapshot.seen.push((key, Arc::new(seen)));
+        if self.snapshot.seen(key).is_none_or(|known| known.observation != seen) {
+            self.snapshot.seen.retain(|(known, _)| *known != key);
+            self.snapshot.seen.push((key, Seen::new(seen)));
+        }
     }
 
     /// Cancelled follow-ups that were never sent end once the runs before them have.

@@ -6,6 +6,7 @@ mod chores;
 mod deployment;
 mod knowledge;
 mod operations;
+mod snapshot;
 mod task;
 mod watcher;
 
@@ -13,8 +14,8 @@ use std::time::Duration;
 
 use asyncagent_core::ClientError;
 pub use deployment::Deployment;
-pub use knowledge::Snapshot;
 pub use operations::Sent;
+pub use snapshot::Snapshot;
 pub use task::{Task, Tracked, Waiter, refresh};
 
 /// How long a look at a server may hold up a tool. After that the status is stale.

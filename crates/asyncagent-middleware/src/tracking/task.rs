@@ -1,6 +1,6 @@
 use std::{
     borrow::Borrow,
-    sync::{Arc, Weak},
+    sync::{Arc, Weak, atomic::AtomicU32},
     time::Duration,
 };
 
@@ -23,7 +23,8 @@ pub struct Task {
     /// Held by whatever changes the task on its server, so that changes land in order.
     pub(super) changing: tokio::sync::Mutex<()>,
     pub(super) knowledge: Mutex<Knowledge>,
-    pub(super) used_at: Mutex<Instant>,
+    /// How often the watcher has swept since a conversation last asked about it.
+    pub(super) idle_sweeps: AtomicU32,
     /// The run whose deadline has a timer.
     pub(super) timed: Mutex<Option<Uuid>>,
     pub(super) pauses: Arc<()>,
@@ -42,7 +43,7 @@ impl Task {
             link,
             changing: Default::default(),
             knowledge: Mutex::new(Knowledge::new(record.clone())),
-            used_at: Mutex::new(Instant::now()),
+            idle_sweeps: 0.into(),
             timed: Mutex::default(),
             pauses: Arc::default(),
             waiters: Mutex::default(),
@@ -87,7 +88,7 @@ impl Task {
 #[derive(Clone)]
 pub struct Tracked {
     pub(super) task: Arc<Task>,
-    pub(super) saved: TaskRecord,
+    pub saved: TaskRecord,
 }
 
 impl Tracked {
@@ -163,11 +164,10 @@ pub(super) async fn look(tasks: &[impl Borrow<Arc<Task>>], also: Option<Uuid>, l
 async fn refresh_on_one_server(mut tasks: Vec<&Arc<Task>>, also: Option<Uuid>, limit: Duration) {
     let deadline = Instant::now() + limit;
     while let Some(link) = tasks.first().map(|task| task.link.clone()) {
-        let plan = |task| {
-            let task: &Arc<Task> = task;
-            task.knowledge.lock().probes(also).into_iter().map(move |probe| (task, probe))
-        };
-        let probes: Vec<_> = tasks.drain(..).flat_map(plan).collect();
+        let mut probes = Vec::with_capacity(tasks.len());
+        for task in tasks.drain(..) {
+            probes.extend(task.knowledge.lock().probes(also).map(|probe| (task, probe)));
+        }
         if probes.is_empty() {
             return;
         }
@@ -191,13 +191,16 @@ async fn refresh_on_one_server(mut tasks: Vec<&Arc<Task>>, also: Option<Uuid>, l
         );
 
         // Each answer counts as it comes, so that a slow one costs only itself.
-        while let Ok(Some((place, answer))) = timeout_at(deadline, answers.next()).await {
-            if let Some((task, probe)) = unanswered.get_mut(place).and_then(Option::take)
-                && task.learn(|knowledge| knowledge.observe(probe, answer))
-            {
-                tasks.push(task);
+        let take_answers = async {
+            while let Some((place, answer)) = answers.next().await {
+                if let Some((task, probe)) = unanswered.get_mut(place).and_then(Option::take)
+                    && task.learn(|knowledge| knowledge.observe(probe, answer))
+                {
+                    tasks.push(task);
+                }
             }
-        }
+        };
+        let _ = timeout_at(deadline, take_answers).await;
         for (task, probe) in unanswered.into_iter().flatten() {
             let late = ClientError::Unreachable(format!("no answer in {limit:?}"));
             task.learn(|knowledge| knowledge.observe(probe, Err(late)));

@@ -1,6 +1,9 @@
 //! One background task a server: push where the server offers it, else polling that backs off.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
 
 use asyncagent_core::Hint;
 use futures::{FutureExt, StreamExt, stream::BoxStream};
@@ -12,8 +15,8 @@ const FIRST_POLL: Duration = Duration::from_millis(100);
 const SLOWEST_POLL: Duration = Duration::from_secs(2);
 /// A background look may take longer than a tool's.
 const BATCH_LIMIT: Duration = Duration::from_secs(20);
-/// A task that no conversation has asked about for this long is dropped until one does.
-const UNUSED_LIMIT: Duration = Duration::from_secs(3600);
+/// A task that no conversation has asked about for this many sweeps is dropped until one does.
+const UNUSED_LIMIT: u32 = 60;
 const SWEEP: Duration = Duration::from_secs(60);
 
 enum Push {
@@ -113,9 +116,10 @@ fn take_due(link: &Link, everything: bool) -> Vec<Arc<Task>> {
 fn sweep(link: &Link) -> bool {
     let mut roll = link.roll.lock();
     roll.tasks.retain(|_, task| {
-        let limit =
-            if task.peek(|snapshot| snapshot.record.is_open()) { UNUSED_LIMIT } else { SWEEP };
-        Arc::strong_count(task) > 1 || task.used_at.lock().elapsed() < limit || task.has_duties()
+        let limit = if task.peek(|snapshot| snapshot.record.is_open()) { UNUSED_LIMIT } else { 1 };
+        Arc::strong_count(task) > 1
+            || task.idle_sweeps.fetch_add(1, Ordering::Relaxed) < limit
+            || task.has_duties()
     });
     if roll.tasks.is_empty() {
         roll.watcher = None;

@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use asyncagent_asgi_local::{Run, Server};
+use asyncagent_core::{RunId, ThreadId};
 use axum::{body, extract::State, http::HeaderMap, response::Response};
 use futures::StreamExt;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
-use super::runs::{locate, named};
+use super::runs::{locate, named, place};
 use crate::{
     api::App,
     error::{Refusal, Result},
@@ -22,7 +23,8 @@ use crate::{
 /// Does what the request asked for once its client has gone, for whatever reason.
 struct Attendance {
     server: Server,
-    run: Arc<Run>,
+    thread_id: ThreadId,
+    run_id: RunId,
     cancel: bool,
     temporary: bool,
 }
@@ -31,7 +33,8 @@ impl Attendance {
     fn of(app: &App, created: &Created) -> Self {
         Self {
             server: app.server.clone(),
-            run: created.run.clone(),
+            thread_id: created.run.thread_id.clone(),
+            run_id: created.run.id.clone(),
             cancel: created.cancel_on_disconnect,
             temporary: created.temporary,
         }
@@ -40,21 +43,22 @@ impl Attendance {
 
 impl Drop for Attendance {
     fn drop(&mut self) {
-        let Self { server, run, cancel, temporary } = self;
+        let Self { server, thread_id, run_id, cancel, temporary } = self;
         // When it is we who are leaving, the run resumes after the restart.
         if !(*cancel || *temporary) || server.is_stopping() {
             return;
         }
-        let (server, run, cancel, temporary) = (server.clone(), run.clone(), *cancel, *temporary);
+        let (server, thread_id, run_id) = (server.clone(), thread_id.clone(), run_id.clone());
+        let (cancel, temporary) = (*cancel, *temporary);
         let Ok(runtime) = tokio::runtime::Handle::try_current() else { return };
         runtime.spawn(async move {
-            let (thread, now) = server.thread_and_run(&run.thread_id, &run.id).await?;
+            let (thread, now) = server.thread_and_run(&thread_id, &run_id).await?;
             // A supervisor's thread is kept for the outcomes of its tasks.
             let (working, temporary) =
                 (now.status.is_working(), temporary && !thread.standby && thread.run_count == 1);
             match (working, cancel, temporary) {
-                (true, true, false) => server.cancel_run(&run.thread_id, &run.id).await,
-                (true, true, true) | (false, _, true) => server.delete_thread(&run.thread_id).await,
+                (true, true, false) => server.cancel_run(&thread_id, &run_id).await,
+                (true, true, true) | (false, _, true) => server.delete_thread(&thread_id).await,
                 // A client that broke off may come back for the outcome.
                 _ => Ok(()),
             }
@@ -62,8 +66,9 @@ impl Drop for Attendance {
     }
 }
 
-async fn outcome(server: &Server, run: &Run, open_dialect: bool) -> Result<Vec<u8>> {
-    let (thread, run) = server.join_thread(&run.thread_id, &run.id).await?;
+async fn outcome(attendance: Attendance, open_dialect: bool) -> Result<Vec<u8>> {
+    let Attendance { server, thread_id, run_id, .. } = &attendance;
+    let (thread, run) = server.join_thread(thread_id, run_id).await?;
     if let Some(error) = wire::error(&run).filter(|_| !open_dialect) {
         return Ok(to_json(&json!({"__error__": error})));
     }
@@ -77,11 +82,8 @@ async fn outcome(server: &Server, run: &Run, open_dialect: bool) -> Result<Vec<u
 
 /// A quick run gets a plain reply. A slow one gets newlines first, which keep proxies patient.
 async fn wait(attendance: Attendance, open_dialect: bool) -> Result<Response> {
-    let run = attendance.run.clone();
-    let mut done = Box::pin(async move {
-        let attendance = attendance;
-        outcome(&attendance.server, &attendance.run, open_dialect).await
-    });
+    let (thread_id, run_id) = (attendance.thread_id.clone(), attendance.run_id.clone());
+    let mut done = Box::pin(outcome(attendance, open_dialect));
     let body = match timeout(HEARTBEAT / 5, &mut done).await {
         Ok(reply) => body::Body::from(reply?),
         Err(_) => body::Body::from_stream(async_stream::stream! {
@@ -94,17 +96,16 @@ async fn wait(attendance: Attendance, open_dialect: bool) -> Result<Response> {
             }
         }),
     };
-    Ok(locate(json_body(body), &run, (!open_dialect).then_some("join")))
+    Ok(locate(json_body(body), (&thread_id, &run_id), (!open_dialect).then_some("join")))
 }
 
-fn follow(attendance: Attendance, modes: Modes, sent: Mark) -> Response {
-    let run = attendance.run.clone();
+fn follow(attendance: Attendance, run: &Arc<Run>, modes: Modes, sent: Mark) -> Response {
     let events = stream::events(attendance.server.clone(), run.clone(), modes, sent);
     // The closure owns it, so it lasts as long as the stream does.
     let events = events.inspect(move |_| {
         let _owned = &attendance;
     });
-    locate(stream::sse(events), &run, Some("stream"))
+    locate(stream::sse(events), (&run.thread_id, &run.id), Some("stream"))
 }
 
 pub async fn create_and_wait(
@@ -126,6 +127,7 @@ pub async fn create_and_stream(
     let created = body.create(&app, ids.has_thread().then(|| ids.thread()), &headers, true).await?;
     Ok(follow(
         Attendance::of(&app, &created),
+        &created.run,
         Modes::new(&created.run.settings.stream_modes),
         Mark::default(),
     ))
@@ -138,13 +140,14 @@ pub struct Rejoin {
 }
 
 impl Rejoin {
-    async fn attend(&self, app: &App, ids: &Ids) -> Result<Attendance> {
-        Ok(Attendance {
+    fn attend(&self, app: &App, (thread_id, run_id): (ThreadId, RunId)) -> Attendance {
+        Attendance {
             server: app.server.clone(),
-            run: named(app, ids).await?,
+            thread_id,
+            run_id,
             cancel: self.cancel_on_disconnect,
             temporary: false,
-        })
+        }
     }
 }
 
@@ -153,7 +156,7 @@ pub async fn join(
     ids: Ids,
     Query(query): Query<Rejoin>,
 ) -> Result<Response> {
-    wait(query.attend(&app, &ids).await?, !ids.has_thread()).await
+    wait(query.attend(&app, place(&app, &ids).await?), !ids.has_thread()).await
 }
 
 pub async fn rejoin(
@@ -174,8 +177,8 @@ pub async fn rejoin(
         .map(|id| Mark::parse(id.to_str().unwrap_or("?")))
         .transpose()?;
 
-    let attendance = query.attend(&app, &ids).await?;
-    let modes = Modes::new(asked.as_ref().unwrap_or(&attendance.run.settings.stream_modes));
-    let sent = last_id.unwrap_or_else(|| Mark::now(&attendance.run));
-    Ok(follow(attendance, modes, sent))
+    let run = named(&app, &ids).await?;
+    let modes = Modes::new(asked.as_ref().unwrap_or(&run.settings.stream_modes));
+    let sent = last_id.unwrap_or_else(|| Mark::now(&run));
+    Ok(follow(query.attend(&app, (run.thread_id.clone(), run.id.clone())), &run, modes, sent))
 }

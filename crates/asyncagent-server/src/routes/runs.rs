@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
 use asyncagent_asgi_local::{Run, RunQuery, langgraph_status};
-use asyncagent_core::{JsonMap, Status};
+use asyncagent_core::{JsonMap, RunId, Status, ThreadId};
 use axum::{
     Json,
     extract::State,
@@ -21,16 +21,24 @@ use crate::{
     wire::{RunJson, open_status},
 };
 
-/// The run that a path names, with or without its thread.
+/// The ids of the run that a path names, with or without its thread.
+pub async fn place(api: &Api, ids: &Ids) -> Result<(ThreadId, RunId)> {
+    let run_id = ids.run();
+    Ok((if ids.has_thread() { ids.thread() } else { api.server.thread_of(&run_id).await? }, run_id))
+}
+
 pub async fn named(api: &Api, ids: &Ids) -> Result<Arc<Run>> {
-    let thread_id =
-        if ids.has_thread() { ids.thread() } else { api.server.thread_of(&ids.run()).await? };
-    Ok(api.server.run(&thread_id, &ids.run()).await?)
+    let (thread_id, run_id) = place(api, ids).await?;
+    Ok(api.server.run(&thread_id, &run_id).await?)
 }
 
 /// Adds the headers by which the SDKs learn a run's id, and where to reconnect.
-pub fn locate(mut response: Response, run: &Run, reconnect: Option<&str>) -> Response {
-    let path = format!("/threads/{}/runs/{}", run.thread_id, run.id);
+pub fn locate(
+    mut response: Response,
+    (thread_id, run_id): (&ThreadId, &RunId),
+    reconnect: Option<&str>,
+) -> Response {
+    let path = format!("/threads/{thread_id}/runs/{run_id}");
     let again = reconnect.map(|route| (header::LOCATION, format!("{path}/{route}")));
     for (name, value) in again.into_iter().chain([(header::CONTENT_LOCATION, path)]) {
         response.headers_mut().extend(HeaderValue::try_from(value).ok().map(|value| (name, value)));
@@ -52,7 +60,7 @@ pub async fn create(
     if run.status == Status::Running && run.started_at == Some(run.updated_at) {
         json.status = "pending";
     }
-    Ok(locate(Json(json).into_response(), run, None))
+    Ok(locate(Json(json).into_response(), (&run.thread_id, &run.id), None))
 }
 
 pub async fn get(State(app): State<App>, ids: Ids) -> Result<Response> {

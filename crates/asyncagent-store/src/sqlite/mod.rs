@@ -2,6 +2,7 @@
 mod export;
 mod presence;
 mod read;
+mod recent;
 mod rows;
 mod schema;
 mod write;
@@ -21,6 +22,7 @@ use asyncagent_asgi_local::{
 use asyncagent_core::{JsonMap, Message, RunId, ThreadId, Timestamp, async_trait};
 use parking_lot::Mutex;
 use presence::Presence;
+use recent::Recent;
 use rusqlite::Connection;
 
 use crate::rows::{Failure, Result, failure};
@@ -38,6 +40,8 @@ struct Shared {
     presence: Presence,
     /// `None` once closed.
     writer: Mutex<Option<Connection>>,
+    /// Used only while `writer` is held.
+    recent: Mutex<Recent>,
     readers: Mutex<Vec<Connection>>,
     /// The revision up to which other processes' writes are known, and when one last wrote.
     foreign: Mutex<(i64, Option<Instant>)>,
@@ -107,6 +111,7 @@ impl Shared {
             path,
             presence,
             writer: Mutex::new(Some(writer)),
+            recent: Mutex::default(),
             readers: Mutex::default(),
             foreign,
         })
@@ -136,8 +141,8 @@ impl Store for SqliteStore {
         batch: Vec<(ThreadId, Op)>,
         now: Timestamp,
     ) -> Result<Vec<Result<Change, ServerError>>, StoreError> {
-        let node = self.node();
-        self.write(move |connection| write::commit(connection, node, batch, now)).await
+        let (node, shared) = (self.node(), self.0.clone());
+        self.write(move |db| write::commit(db, &mut shared.recent.lock(), node, batch, now)).await
     }
 
     async fn thread(&self, id: &ThreadId) -> Result<Option<Arc<Thread>>, StoreError> {

@@ -10,6 +10,7 @@ use serde_json::to_string;
 
 use super::{
     Result, failure,
+    recent::Recent,
     rows::{self, key, keys_from},
 };
 
@@ -21,6 +22,7 @@ fn execute(db: &Connection, sql: &str, params: impl Params) -> Result<usize> {
 
 pub fn commit(
     connection: &mut Connection,
+    recent: &mut Recent,
     node: NodeId,
     batch: Vec<(ThreadId, Op)>,
     now: Timestamp,
@@ -28,12 +30,16 @@ pub fn commit(
     let db = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
     let last: Option<i64> =
         db.prepare_cached("SELECT max(wrote) FROM writers")?.query_row([], |row| row.get(0))?;
+    // Until this commit succeeds, they are right as of no revision.
+    if recent.revision.take() != Some(last.unwrap_or(0)) {
+        *recent = Recent::default();
+    }
     let first = nanoseconds(now).max(last.unwrap_or(0));
     let (mut revision, mut deleted) = (first, 0);
     let mut outcomes = Vec::with_capacity(batch.len());
     for (id, op) in batch {
         // A row that can't be read fails its own operation, and not its neighbours'.
-        let (n, facts) = match load(&db, &id, &op) {
+        let (n, facts) = match load(&db, recent, &id, &op) {
             Ok(loaded) => loaded,
             Err(error) if error.is::<serde_json::Error>() => {
                 outcomes.push(Err(failure(error).into()));
@@ -46,12 +52,16 @@ pub fn commit(
         if let Ok(change @ Change { dirty: true, .. }) = &outcome {
             revision += 1;
             match (&change.thread, n) {
-                (Some(thread), _) => write(
-                    &db,
-                    save_thread(&db, n.zip(before.as_deref()), thread, revision)?,
-                    change,
-                )?,
-                (None, Some(n)) => deleted = delete(&db, n).map(|()| revision)?,
+                (Some(thread), _) => {
+                    let json = to_string(thread)?;
+                    let n = save_thread(&db, n.zip(before.as_deref()), thread, &json, revision)?;
+                    write(&db, n, change)?;
+                    recent.keep(n, thread, json.len());
+                }
+                (None, Some(n)) => {
+                    recent.forget(&id);
+                    deleted = delete(&db, n).map(|()| revision)?;
+                }
                 (None, None) => {}
             }
             for Delivery { id, run, .. } in &change.webhooks {
@@ -69,11 +79,13 @@ pub fn commit(
         execute(&db, sql, params![node.as_bytes(), revision, deleted])?;
     }
     db.commit()?;
+    recent.revision = if revision > first { Some(revision) } else { last };
     Ok(outcomes)
 }
 
-fn load(db: &Connection, id: &ThreadId, op: &Op) -> Result<(Option<i64>, Facts)> {
-    let (n, thread) = rows::thread(db, id)?.unzip();
+fn load(db: &Connection, recent: &Recent, id: &ThreadId, op: &Op) -> Result<(Option<i64>, Facts)> {
+    let (n, thread) =
+        recent.get(id).map_or_else(|| rows::thread(db, id), |known| Ok(Some(known)))?.unzip();
     let mut facts = Facts::default();
     if let Some(root) = op.wants_root(thread.as_deref()) {
         let mut count = db.prepare_cached("SELECT count(*) FROM threads WHERE live_root = ?")?;
@@ -93,12 +105,12 @@ fn save_thread(
     db: &Connection,
     before: Option<(i64, &Thread)>,
     thread: &Thread,
+    json: &str,
     revision: i64,
 ) -> Result<i64> {
     let (graph, need) = thread.unmet_need().map(|(graph, need)| (&**graph, need as i64)).unzip();
     let node = thread.claim.map(|claim| claim.owner.node.into_bytes());
-    let (status, root, json) =
-        (status_code(thread.status()), thread.live_root(), to_string(thread)?);
+    let (status, root) = (status_code(thread.status()), thread.live_root());
     let Some((n, before)) = before else {
         let sql = "INSERT INTO threads VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
         execute(

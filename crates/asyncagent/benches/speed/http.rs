@@ -1,89 +1,34 @@
-//! One task over HTTP: create a thread, create a run on an echo graph, join it. The peers are
-//! measured too when `cargo xtask bench` has started them.
+//! One task over HTTP, on us and on the peers: create a thread, create a run, join it.
 
 use std::{
     path::Path,
-    process::Stdio,
     time::{Duration, Instant},
 };
 
 use futures::future::join_all;
-use http_body_util::BodyExt;
-use hyper::{Request, client::conn::http1};
-use serde::{Deserialize, de::DeserializeOwned};
-use serde_json::{Value, json};
-use tokio::{
-    io::{AsyncBufReadExt, BufReader},
-    net::TcpStream,
-    process::{Child, Command},
+use serde_json::Value;
+use tokio::time::sleep;
+
+use crate::{
+    connection::{Connection, saying},
+    median,
+    process::{Process, new_database, project},
+    row, table, text, timed,
 };
 
-use crate::{median, row, text};
-
-/// A bare connection, since the driver shares the server's cores.
-pub struct Connection(http1::SendRequest<String>);
-
-impl Connection {
-    pub async fn open(address: &str) -> Self {
-        let stream = TcpStream::connect(address).await.unwrap();
-        stream.set_nodelay(true).unwrap();
-        let (sender, connection) =
-            http1::handshake(hyper_util::rt::TokioIo::new(stream)).await.unwrap();
-        tokio::spawn(connection);
-        Self(sender)
-    }
-
-    /// A POST, or a GET if the body is empty.
-    pub async fn send<T: DeserializeOwned>(&mut self, path: &str, body: &str) -> T {
-        let request =
-            Request::builder().method(if body.is_empty() { "GET" } else { "POST" }).uri(path);
-        let request = request
-            .header("host", "127.0.0.1")
-            .header("content-type", "application/json")
-            .body(body.into())
-            .unwrap();
-        self.0.ready().await.unwrap();
-        let bytes = self.0.send_request(request).await.unwrap().collect().await.unwrap().to_bytes();
-        serde_json::from_slice(&bytes).unwrap_or_else(|_| panic!("{path}: {bytes:?}"))
-    }
-
-    async fn task(&mut self, body: &str, text: &str) {
-        #[derive(Deserialize)]
-        struct Ids {
-            thread_id: String,
-            run_id: Option<String>,
-        }
-        #[derive(Deserialize)]
-        struct Values {
-            messages: [Said; 2],
-        }
-        #[derive(Deserialize)]
-        struct Said {
-            content: String,
-        }
-
-        let runs = format!("/threads/{}/runs", self.send::<Ids>("/threads", "{}").await.thread_id);
-        let run_id = self.send::<Ids>(&runs, body).await.run_id.unwrap();
-        assert_eq!(
-            self.send::<Values>(&format!("{runs}/{run_id}/join"), "").await.messages[1].content,
-            text
-        );
-    }
-}
-
 /// Tasks a second, and the median time of one.
-async fn drive(addresses: &[String], connections: usize, seconds: u64) -> (f64, Duration) {
-    let connections =
-        join_all((0..connections).map(|n| Connection::open(&addresses[n % addresses.len()]))).await;
+async fn drive(nodes: &[Process], connections: usize, seconds: u64) -> (f64, Duration) {
+    let connections = join_all((0..connections).map(|n| nodes[n % nodes.len()].connect())).await;
     let began = Instant::now();
     let clients = connections.into_iter().map(|mut connection| {
         tokio::spawn(async move {
-            let (text, mut times) = (text(), Vec::new());
-            let body = json!({"assistant_id": "echo", "input": {"messages": [{"role": "user", "content": text}]}}).to_string();
+            let (text, body, mut times) = (text(), saying("echo", &text()), Vec::new());
             while began.elapsed().as_secs() < seconds {
-                let began = Instant::now();
-                connection.task(&body, &text).await;
-                times.push(began.elapsed());
+                let task = async {
+                    let run = connection.start(&body).await;
+                    assert_eq!(connection.result(&run).await, text);
+                };
+                timed(&mut times, task).await;
             }
             times
         })
@@ -92,105 +37,165 @@ async fn drive(addresses: &[String], connections: usize, seconds: u64) -> (f64, 
     (times.len() as f64 / began.elapsed().as_secs_f64(), median(times))
 }
 
-/// The best rate among these numbers of connections.
-async fn measure(name: &str, address: &[String], connections: &[usize]) -> f64 {
-    let (_, alone) = drive(address, 1, 2).await;
-    let mut best = (0.0, 0);
-    for &connections in connections {
-        let (rate, _) = drive(address, connections, 5).await;
-        best = if rate > best.0 { (rate, connections) } else { best };
+#[derive(Clone, Copy, PartialEq)]
+enum Server {
+    Memory,
+    Sqlite,
+    Postgres,
+    Aegra,
+    Langgraph,
+}
+
+struct Figures {
+    rate: f64,
+    alone: Duration,
+    idle_kilobytes: f64,
+    task_kilobytes: f64,
+}
+
+impl Server {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Memory => "asyncagent in memory",
+            Self::Sqlite => "asyncagent on SQLite",
+            Self::Postgres => "asyncagent on PostgreSQL",
+            Self::Aegra => "Aegra",
+            Self::Langgraph => "`langgraph dev`",
+        }
     }
-    row(
-        format!("{name}: tasks a second (connections), one task alone"),
-        format!("{:.0} ({}), {alone:.2?}", best.0, best.1),
-    );
-    best.0
+
+    /// The numbers of workers and of connections to try. Our server has no such setting.
+    fn trials(self) -> &'static [(usize, usize)] {
+        match self {
+            Self::Aegra => &[(1, 4), (1, 16), (2, 8), (2, 32)],
+            Self::Langgraph => &[(50, 200), (100, 200), (100, 300), (200, 400)],
+            _ => &[(0, 64), (0, 256), (0, 512)],
+        }
+    }
+
+    async fn start(self, folder: &Path, database: &str, workers: usize) -> [Process; 1] {
+        [match self {
+            Self::Memory => Process::ours(folder, "memory").await,
+            Self::Sqlite => Process::ours(folder, "store.db").await,
+            Self::Postgres => Process::ours(folder, database).await,
+            Self::Aegra => Process::peer(folder, "aegra", workers, database).await,
+            Self::Langgraph => Process::peer(folder, "langgraph", workers, database).await,
+        }]
+    }
+
+    async fn measure(self) -> Figures {
+        let (folder, database) = (project(""), new_database().await);
+        let (workers, running, body) = match self {
+            Self::Aegra => (1, 1_000, saying("worker", "sleep: 600")),
+            Self::Langgraph => (1_000, 1_000, saying("worker", "sleep: 600")),
+            _ => (0, 100_000, saying("parked", &text())),
+        };
+        // The first start creates the tables.
+        let mut start_ups = Vec::new();
+        for _ in 0..4 {
+            start_ups.push(self.start(folder.path(), &database, workers).await[0].start_up);
+        }
+        let node = self.start(folder.path(), &database, workers).await;
+        sleep(Duration::from_secs(2)).await;
+        let idle_kilobytes = node[0].kilobytes();
+        let (_, alone) = drive(&node, 1, 2).await;
+        let task_kilobytes = memory_for_each(&node[0], running, &body).await;
+        drop(node);
+
+        // The peers slow down as they fill, so each trial has an empty store.
+        let (mut rate, mut best) = (0.0, (0, 0));
+        for &(workers, connections) in self.trials() {
+            let (folder, database) = (project(""), new_database().await);
+            if self == Self::Aegra {
+                self.start(folder.path(), &database, 1).await;
+            }
+            let node = self.start(folder.path(), &database, workers).await;
+            drive(&node, 8, 2).await;
+            let (reached, _) = drive(&node, connections, 6).await;
+            (rate, best) =
+                if reached > rate { (reached, (workers, connections)) } else { (rate, best) };
+        }
+        let workers = if best.0 > 0 { format!(" ({} workers)", best.0) } else { String::new() };
+        row!(
+            "{} | {rate:.0} | {}{workers} | {alone:.2?} | {:.1} MB | {task_kilobytes:.1} kB | {:.1?}",
+            self.name(),
+            best.1,
+            idle_kilobytes / 1024.0,
+            median(start_ups.split_off(1)),
+        );
+        Figures { rate, alone, idle_kilobytes, task_kilobytes }
+    }
+}
+
+async fn memory_for_each(node: &Process, tasks: usize, body: &str) -> f64 {
+    let (before, lanes) = (node.kilobytes(), tasks / 250);
+    let lasts = join_all((0..lanes.min(100)).map(async |_| {
+        let (mut connection, mut last) = (node.connect().await, None);
+        for _ in 0..tasks / lanes.min(100) {
+            last = Some(connection.start(body).await);
+        }
+        last.unwrap()
+    }));
+    for last in lasts.await {
+        while node.connect().await.send::<Value>(&last.path(""), "").await["status"] != "running" {
+            sleep(Duration::from_millis(100)).await;
+        }
+    }
+    sleep(Duration::from_secs(2)).await;
+    (node.kilobytes() - before) / tasks as f64
 }
 
 /// From a cancel at one node until the node that has the run tells a caller who was waiting.
-async fn cancel_across(owner: &str, other: &str) {
-    let (mut owner, mut other) = (Connection::open(owner).await, Connection::open(other).await);
+async fn cancel_across(mut owner: Connection, mut other: Connection) -> Duration {
     let mut times = Vec::new();
     for _ in 0..51 {
-        let run: Value = owner.send("/runs", r#"{"assistant_id": "parked", "input": "hi"}"#).await;
-        let [thread, run] = ["thread_id", "run_id"].map(|id| run[id].as_str().unwrap());
-        let [join, cancel] =
-            ["join", "cancel"].map(|verb| format!("/threads/{thread}/runs/{run}/{verb}"));
+        let run = owner.start(&saying("parked", "hi")).await;
         let cancelling = async {
-            tokio::time::sleep(Duration::from_millis(20)).await;
+            sleep(Duration::from_millis(20)).await;
             let began = Instant::now();
-            other.send::<Value>(&format!("{cancel}?wait=1"), "{}").await;
+            other.send::<Value>(&run.path("/cancel?wait=1"), "{}").await;
             began
         };
-        let (_, began) = tokio::join!(owner.send::<Value>(&join, ""), cancelling);
-        times.push(began.elapsed());
+        let join = run.path("/join");
+        times.push(tokio::join!(owner.send::<Value>(&join, ""), cancelling).1.elapsed());
     }
-    row("A cancel from another node", format!("{:.1?}", median(times)));
-}
-
-/// Starts the real binary with its defaults, and returns its address.
-pub async fn serve(folder: &Path, store: &str) -> (Child, String) {
-    std::fs::write(
-        folder.join("asyncagent.toml"),
-        "[agents.echo]\necho = {}\n[agents.parked]\necho = { delay = '1h' }",
-    )
-    .unwrap();
-    let mut command = Command::new(env!("CARGO_BIN_EXE_asyncagent"));
-    command.args(["serve", "--listen", "127.0.0.1:0", "--store", store]).current_dir(folder);
-    let mut child = command.stdout(Stdio::piped()).kill_on_drop(true).spawn().unwrap();
-    let line =
-        BufReader::new(child.stdout.take().unwrap()).lines().next_line().await.unwrap().unwrap();
-    (child, line.rsplit('/').next().unwrap().into())
-}
-
-/// On the disk that holds the build, since the usual temporary folder may be in memory.
-pub fn scratch() -> tempfile::TempDir {
-    tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap()
-}
-
-/// A new database on the PostgreSQL that Aegra uses.
-pub async fn new_database() -> Option<String> {
-    let (url, name) =
-        (std::env::var("INTEROP_POSTGRES_URL").ok()?, format!("bench{}", fastrand::u32(..)));
-    let (client, connection) = tokio_postgres::connect(&url, tokio_postgres::NoTls).await.unwrap();
-    tokio::spawn(connection);
-    client.batch_execute(&format!("CREATE DATABASE {name}")).await.unwrap();
-    Some(format!("{url}/{name}"))
+    median(times)
 }
 
 pub async fn run() {
-    let mut ours = Vec::new();
-    for (name, store) in [("In memory", "memory"), ("On SQLite", "store.db")] {
-        let folder = scratch();
-        let (mut child, address) = serve(folder.path(), store).await;
-        ours.push((name, measure(name, &[address], &[64, 256]).await));
-        child.kill().await.unwrap();
-    }
-    if let Some(url) = new_database().await {
-        let (folder, mut nodes) = (scratch(), (Vec::new(), Vec::new()));
-        for name in
-            ["On PostgreSQL, one node", "On PostgreSQL, two nodes", "On PostgreSQL, three nodes"]
-        {
-            nodes.extend([serve(folder.path(), &url).await]);
-            let (_, addresses): &(Vec<Child>, Vec<String>) = &nodes;
-            ours.push((name, measure(name, addresses, &[256]).await));
-        }
-        cancel_across(&nodes.1[0], &nodes.1[1]).await;
-    }
-    let mut best_peer = 0.0_f64;
-    for (name, variable, connections) in [
-        ("Aegra", "INTEROP_AEGRA_URL", &[4, 16, 64]),
-        ("langgraph dev", "INTEROP_LANGGRAPH_URL", &[64, 200, 400]),
-    ] {
-        match std::env::var(variable) {
-            Ok(url) => {
-                best_peer =
-                    best_peer.max(measure(name, &[url.replace("http://", "")], connections).await)
-            }
-            Err(_) => row(name, "not running: use `cargo xtask bench`"),
-        }
-    }
-    for (name, rate) in ours.into_iter().filter(|_| best_peer > 0.0) {
-        row(format!("{name}, against the best peer"), format!("{:.0}x", rate / best_peer));
+    table(
+        "Server | Tasks a second | Connections | One task alone | Idle memory | Each running task | Start-up",
+    );
+    let memory = Server::Memory.measure().await;
+    let sqlite = Server::Sqlite.measure().await;
+    let postgres = Server::Postgres.measure().await;
+    let aegra = Server::Aegra.measure().await;
+    let best_peer = Server::Langgraph.measure().await.rate.max(aegra.rate);
+
+    table("Ratio | Reached | Target");
+    row!("Tasks a second in memory, to the best peer | {:.0}x | 150x", memory.rate / best_peer);
+    row!("On SQLite, to the best peer | {:.0}x | 75x", sqlite.rate / best_peer);
+    row!("On PostgreSQL, to Aegra | {:.0}x | 40x", postgres.rate / aegra.rate);
+    row!(
+        "One task alone on SQLite, to Aegra | 1/{:.0} | 1/20",
+        aegra.alone.div_duration_f64(sqlite.alone)
+    );
+    row!(
+        "Idle memory on SQLite, to Aegra | 1/{:.1} | 1/10",
+        aegra.idle_kilobytes / sqlite.idle_kilobytes
+    );
+    row!(
+        "Each running task on SQLite, to Aegra | 1/{:.0} | 1/10",
+        aegra.task_kilobytes / sqlite.task_kilobytes
+    );
+
+    table("Nodes on one PostgreSQL | Tasks a second | A cancel from another node");
+    let (folder, database) = (project(""), new_database().await);
+    let mut nodes = vec![Process::ours(folder.path(), &database).await];
+    for count in 2..=3 {
+        nodes.push(Process::ours(folder.path(), &database).await);
+        let (rate, _) = drive(&nodes, 256, 6).await;
+        let cancel = cancel_across(nodes[0].connect().await, nodes[1].connect().await).await;
+        row!("{count} | {rate:.0} | {cancel:.1?}");
     }
 }

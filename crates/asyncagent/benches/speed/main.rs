@@ -1,10 +1,16 @@
 //! The benchmarks behind `docs/performance.md`. Each checks its answers.
 
+mod connection;
+mod crowds;
 mod http;
+mod interfaces;
 mod large;
+mod process;
+mod soak;
+mod stored;
 mod tools;
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -14,32 +20,63 @@ fn text() -> String {
     "0123456789".repeat(20)
 }
 
-fn row(what: impl AsRef<str>, figure: impl std::fmt::Display) {
-    println!("| {} | {figure} |", what.as_ref());
+/// Random text of about this many bytes, in several scripts and with characters that JSON escapes.
+fn prose(bytes: usize) -> String {
+    let words = ["tide ", "Gezeiten ", "прилив ", "潮汐", "🌊 ", "\"ebb\" ", "a\\b ", "<flow>\n"];
+    let mut text = String::new();
+    while text.len() < bytes {
+        text.push_str(words[fastrand::usize(..words.len())]);
+    }
+    text + "."
 }
+
+/// Starts a Markdown table. The names are separated by `|`.
+fn table(columns: &str) {
+    println!("\n| {columns} |\n|---|{}", "--:|".repeat(columns.matches('|').count()));
+}
+
+macro_rules! row {
+    ($($cells:tt)*) => { println!("| {} |", format_args!($($cells)*)) };
+}
+use row;
 
 fn median(mut samples: Vec<Duration>) -> Duration {
     samples.sort();
     samples[samples.len() / 2]
 }
 
+/// Does the work, and adds its time to the samples.
+async fn timed<T>(samples: &mut Vec<Duration>, work: impl Future<Output = T>) -> T {
+    let began = Instant::now();
+    let outcome = work.await;
+    samples.push(began.elapsed());
+    outcome
+}
+
 #[tokio::main]
 async fn main() {
-    let filter =
-        std::env::args().skip(1).find(|argument| !argument.starts_with('-')).unwrap_or_default();
-    let wanted = |group: &str| {
-        group.contains(&filter).then(|| println!("\n| {group} | |\n|---|---|")).is_some()
-    };
-    if wanted("tools") {
-        tools::run().await;
-    }
+    let chosen = std::env::args().skip(1).find(|argument| !argument.starts_with('-'));
+    let wanted = |group: &str| chosen.as_ref().map_or(group != "soak", |chosen| chosen == group);
     if wanted("http") {
         http::run().await;
+    }
+    if wanted("tools") {
+        // On a worker, as an agent would be, and not on the thread that blocks on `main`.
+        tokio::spawn(tools::run()).await.unwrap();
+    }
+    if wanted("interfaces") {
+        interfaces::run().await;
     }
     if wanted("large") {
         large::run().await;
     }
-    if wanted("postgres") {
-        large::on_postgres().await;
+    if wanted("crowds") {
+        crowds::run().await;
+    }
+    if wanted("stored") {
+        stored::run().await;
+    }
+    if wanted("soak") {
+        soak::run().await;
     }
 }

@@ -1,26 +1,32 @@
-//! The middleware, as a library user calls it.
+//! The middleware as a library user calls it, beside deepagents.
 
 use std::{
-    sync::Arc,
+    process::Stdio,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
     time::{Duration, Instant},
 };
 
-use asyncagent_asgi_local::{RunContext, Server};
-use asyncagent_middleware::{AsyncSubAgent, Conversation, Message, Middleware};
+use asyncagent_agent::{Agent, Model, ModelError, ModelRequest};
+use asyncagent_asgi_local::{NewRun, RunContext, Server};
+use asyncagent_core::*;
+use asyncagent_middleware::{Conversation, Middleware, MiddlewareBuilder};
 use asyncagent_server::Api;
-use futures::future::join_all;
+use axum::{extract::Request, middleware::map_request};
+use futures::{StreamExt, future::join_all, stream::BoxStream};
 use serde_json::{Value, json};
-use tokio::sync::mpsc;
+use tokio::{
+    io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
+    sync::mpsc,
+};
 
-use crate::{median, row, text};
+use crate::{median, process::python, row, table, text, timed};
 
-pub async fn server() -> Server {
-    let server = Server::start().await;
+pub fn with_graphs(server: Server) -> Server {
     server.register("echo", |run: RunContext| async move { Ok(run.text()) });
-    server.register("parked", |run: RunContext| async move {
-        run.stopped().await;
-        Ok(())
-    });
+    server.register("parked", |_: RunContext| std::future::pending::<Result<(), _>>());
     server
 }
 
@@ -28,54 +34,237 @@ pub fn spec(graph: &str) -> AsyncSubAgent {
     AsyncSubAgent::new(graph, "Works.", graph).with_max_running(usize::MAX)
 }
 
-pub fn middleware(server: &Server, spec: AsyncSubAgent) -> Middleware {
-    Middleware::builder()
-        .subagent(spec)
-        .local(server.client())
-        .max_tasks(usize::MAX)
-        .build()
-        .unwrap()
+pub fn unlimited(spec: AsyncSubAgent) -> MiddlewareBuilder {
+    Middleware::builder().subagent(spec).max_tasks(usize::MAX)
 }
 
-/// One turn with one call, as a host makes it.
-pub async fn call(
-    subagents: &Middleware,
-    conversation: &mut Conversation,
-    tool: &str,
-    args: Value,
-) -> Value {
-    conversation.push(Message::ai("").with_call(tool, args));
-    let command = subagents.run_tools(conversation).await;
-    let reply =
-        serde_json::from_str(&command.messages[0].text()).unwrap_or_else(|_| panic!("{command:?}"));
-    conversation.apply(command);
-    reply
+/// A supervisor whose calls the benchmark chooses.
+pub struct Host {
+    pub subagents: Middleware,
+    pub conversation: Conversation,
 }
 
-pub async fn start(subagents: &Middleware, conversation: &mut Conversation) -> Value {
-    call(subagents, conversation, "start_async_task", json!({"description": text()})).await["task_id"].take()
+impl Host {
+    pub fn of(builder: MiddlewareBuilder) -> Self {
+        Self {
+            subagents: builder.build().unwrap(),
+            conversation: Conversation::new(ThreadId::generate()),
+        }
+    }
+
+    pub fn new(server: &Server, spec: AsyncSubAgent) -> Self {
+        Self::of(unlimited(spec).local(server.client()))
+    }
+
+    /// One turn with one call. Only the tool is timed.
+    async fn timed_call(&mut self, samples: &mut Vec<Duration>, tool: &str, args: Value) -> Value {
+        self.conversation.push(Message::ai("").with_call(tool, args));
+        let command = timed(samples, self.subagents.run_tools(&self.conversation)).await;
+        let reply = serde_json::from_str(&command.messages[0].text());
+        self.conversation.apply(command);
+        reply.unwrap()
+    }
+
+    pub async fn call(&mut self, tool: &str, args: Value) -> Value {
+        self.timed_call(&mut Vec::new(), tool, args).await
+    }
+
+    pub async fn start(&mut self, description: &str) -> Value {
+        json!({"task_id": self.call("start_async_task", json!({"description": description})).await["task_id"]})
+    }
+}
+
+/// Serves on loopback, and counts the requests.
+async fn serve(server: &Server) -> (String, Arc<AtomicUsize>) {
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let (url, requests) =
+        (format!("http://{}", listener.local_addr().unwrap()), Arc::<AtomicUsize>::default());
+    let counter = requests.clone();
+    let count = map_request(move |request: Request| {
+        counter.fetch_add(1, Ordering::Relaxed);
+        async { request }
+    });
+    let listener =
+        axum::serve::ListenerExt::tap_io(listener, |stream| stream.set_nodelay(true).unwrap());
+    tokio::spawn(
+        axum::serve(listener, Api::new(server.clone()).router().layer(count)).into_future(),
+    );
+    (url, requests)
+}
+
+/// A server that takes no time, like the one that deepagents is given.
+struct Instantaneous;
+
+#[async_trait]
+impl Client for Instantaneous {
+    async fn start(&self, launch: Launch) -> Result<TaskRef, ClientError> {
+        Ok(TaskRef::new(launch.thread_id, launch.run.key))
+    }
+
+    async fn check(&self, _: &TaskRef) -> Result<Observation, ClientError> {
+        Ok(Observation::new(Status::Running))
+    }
+
+    async fn update(&self, _: &TaskRef, run: RunRequest) -> Result<RunId, ClientError> {
+        Ok(run.key.into())
+    }
+
+    async fn cancel(&self, _: &TaskRef) -> Result<(), ClientError> {
+        Ok(())
+    }
+
+    async fn watch(&self) -> Result<Option<BoxStream<'static, Hint>>, ClientError> {
+        Ok(Some(futures::stream::pending().boxed()))
+    }
+}
+
+/// The times of start, check, list and notices.
+async fn with_running_tasks(mut host: Host, running: usize) -> [Duration; 4] {
+    let mut id = Value::Null;
+    for _ in 0..running {
+        id = host.start(&text()).await;
+    }
+    let [mut starts, mut checks, mut lists, mut notices] = [const { Vec::new() }; 4];
+    for _ in 0..21 {
+        assert_eq!(
+            host.timed_call(&mut lists, "list_async_tasks", json!({})).await["total"],
+            running
+        );
+        assert!(
+            timed(&mut notices, host.subagents.notices(&host.conversation))
+                .await
+                .messages
+                .is_empty()
+        );
+    }
+    for _ in 0..1_000 {
+        assert_eq!(
+            host.timed_call(&mut checks, "check_async_task", id.clone()).await["status"],
+            "running"
+        );
+    }
+    for _ in 0..1_000 {
+        let started =
+            host.timed_call(&mut starts, "start_async_task", json!({"description": text()})).await;
+        assert_eq!(started["status"], "running");
+    }
+    [starts, checks, lists, notices].map(median)
+}
+
+fn seconds<const N: usize>(json: &[u8]) -> [Duration; N] {
+    let times: Vec<f64> = serde_json::from_slice(json).unwrap();
+    std::array::from_fn(|place| Duration::from_secs_f64(times[place]))
+}
+
+async fn beside_deepagents() {
+    table("Running tasks | Middleware | Start | Check | List | Notices");
+    for running in [10, 1_000, 10_000] {
+        let mut script = python("deepagents_speed.py");
+        let theirs: [_; 3] = seconds(
+            &script
+                .args(["tools", &running.to_string()])
+                .stderr(Stdio::inherit())
+                .output()
+                .await
+                .unwrap()
+                .stdout,
+        );
+        row!(
+            "{running} | deepagents | {:.1?} | {:.1?} | {:.1?} |",
+            theirs[0],
+            theirs[1],
+            theirs[2]
+        );
+        let alone = Host::of(unlimited(spec("parked").with_client(Arc::new(Instantaneous))));
+        let ours = with_running_tasks(alone, running).await;
+        let [start, check, list] = [0, 1, 2]
+            .map(|n| format!("{:.1?} ({:.1}x)", ours[n], theirs[n].div_duration_f64(ours[n])));
+        row!("| ours | {start} | {check} | {list} | {:.1?}", ours[3]);
+        let server = with_graphs(Server::start().await);
+        let [start, check, list, notices] =
+            with_running_tasks(Host::new(&server, spec("parked")), running).await;
+        row!(
+            "| ours, with the in-process server | {start:.1?} | {check:.1?} | {list:.1?} | {notices:.1?}"
+        );
+        server.shutdown().await;
+    }
+}
+
+/// Starts this many tasks, and after that only talks.
+struct Launcher(usize);
+
+#[async_trait]
+impl Model for Launcher {
+    async fn reply(&self, request: ModelRequest<'_>) -> Result<Message, ModelError> {
+        let launches = if request.messages.len() == 1 { self.0 } else { 0 };
+        let launch =
+            |reply: Message, _| reply.with_call("start_async_task", json!({"description": text()}));
+        Ok((0..launches).fold(Message::ai("Fine."), launch))
+    }
+}
+
+const TURNS: usize = 11;
+
+/// The time of a turn, and its requests.
+async fn their_turn(running: usize) -> (Duration, usize) {
+    let remote = with_graphs(Server::start().await);
+    let (url, requests) = serve(&remote).await;
+    let mut script = python("deepagents_speed.py");
+    script.args(["turn", &url, &running.to_string()]).stdin(Stdio::piped()).stdout(Stdio::piped());
+    let mut child = script.spawn().unwrap();
+    let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
+    lines.next_line().await.unwrap();
+    requests.store(0, Ordering::Relaxed);
+    child.stdin.take().unwrap().write_all(b"\n").await.unwrap();
+    let [time] = seconds(lines.next_line().await.unwrap().unwrap().as_bytes());
+    remote.shutdown().await;
+    (time, requests.load(Ordering::Relaxed).div_ceil(TURNS))
+}
+
+async fn our_turn(running: usize) -> (Duration, usize) {
+    let remote = with_graphs(Server::start().await);
+    let (url, requests) = serve(&remote).await;
+    let (server, thread) = (Server::start().await, ThreadId::generate());
+    let subagents = unlimited(spec("parked").with_url(url)).build().unwrap();
+    server.register(
+        "boss",
+        Agent::new(Launcher(running)).with_subagents(subagents).with_compaction_at(u64::MAX),
+    );
+    let turn = async || {
+        let run = server
+            .create_run(&thread, NewRun::new("boss", [Message::human("Hello")]).creating_thread())
+            .await;
+        assert_eq!(server.join(&thread, &run.unwrap().id).await.unwrap().status, Status::Success);
+    };
+    turn().await;
+    tokio::time::sleep(Duration::from_secs(1)).await;
+    let (before, mut times) = (requests.load(Ordering::Relaxed), Vec::new());
+    for _ in 0..TURNS {
+        timed(&mut times, turn()).await;
+    }
+    let our_requests = (requests.load(Ordering::Relaxed) - before).div_ceil(TURNS);
+    assert_eq!(remote.count(&Default::default()).await.unwrap(), running);
+    server.shutdown().await;
+    remote.shutdown().await;
+    (median(times), our_requests)
 }
 
 async fn lifecycles() {
     const CONVERSATIONS: usize = 64;
     const EACH: usize = 3_000;
-    let subagents = middleware(&server().await, spec("echo"));
+    let subagents = Host::new(&with_graphs(Server::start().await), spec("echo")).subagents;
     let began = Instant::now();
     let supervisors = (0..CONVERSATIONS).map(|n| {
-        let subagents = subagents.clone();
+        let mut host =
+            Host { subagents: subagents.clone(), conversation: Conversation::new(n.to_string()) };
         tokio::spawn(async move {
-            let mut conversation = Conversation::new(n.to_string());
             for _ in 0..EACH {
-                let id = start(&subagents, &mut conversation).await;
-                subagents.wake(&conversation).await;
-                assert_eq!(
-                    call(&subagents, &mut conversation, "check_async_task", json!({"task_id": id}))
-                        .await["result"],
-                    text()
-                );
-                conversation.messages.clear();
+                let id = host.start(&text()).await;
+                host.subagents.wake(&host.conversation).await;
+                assert_eq!(host.call("check_async_task", id).await["result"], text());
+                host.conversation.messages.clear();
             }
-            (conversation, Instant::now())
+            (host, Instant::now())
         })
     });
     let ended = join_all(supervisors)
@@ -84,61 +273,14 @@ async fn lifecycles() {
         .map(|supervisor| supervisor.unwrap().1)
         .max()
         .unwrap();
-    row(
-        "Start, finish and check in-process, tasks a second",
-        format!("{:.0}", (CONVERSATIONS * EACH) as f64 / (ended - began).as_secs_f64()),
+    row!(
+        "Tasks started, awaited and checked a second, by 64 conversations | {:.0}",
+        (CONVERSATIONS * EACH) as f64 / (ended - began).as_secs_f64()
     );
-}
-
-async fn with_tracked_tasks(tracked: usize) {
-    let server = server().await;
-    let (subagents, mut conversation) =
-        (middleware(&server, spec("parked")), Conversation::new("one"));
-    for _ in 0..tracked {
-        start(&subagents, &mut conversation).await;
-    }
-    let (mut starts, mut checks, mut lists, mut notices) =
-        (Vec::new(), Vec::new(), Vec::new(), Vec::new());
-    for round in 0..1_000 {
-        let began = Instant::now();
-        let id = json!({"task_id": start(&subagents, &mut conversation).await});
-        starts.push(began.elapsed());
-        let began = Instant::now();
-        assert_eq!(
-            call(&subagents, &mut conversation, "check_async_task", id.clone()).await["status"],
-            "running"
-        );
-        checks.push(began.elapsed());
-        call(&subagents, &mut conversation, "cancel_async_task", id).await;
-        if round < 11 {
-            let began = Instant::now();
-            assert_eq!(
-                call(
-                    &subagents,
-                    &mut conversation,
-                    "list_async_tasks",
-                    json!({"status_filter": "running"})
-                )
-                .await["total"],
-                tracked
-            );
-            lists.push(began.elapsed());
-            let began = Instant::now();
-            assert!(subagents.notices(&conversation).await.messages.is_empty());
-            notices.push(began.elapsed());
-        }
-    }
-    let [start, check, list, notices] = [starts, checks, lists, notices].map(median);
-    row(
-        format!("With {tracked} live tasks: start, check, list, notices"),
-        format!("{start:.0?}, {check:.0?}, {list:.1?}, {notices:.1?}"),
-    );
-    server.shutdown().await;
 }
 
 async fn wake(remote: bool) {
-    let (server, (sender, mut ends)) = (server().await, mpsc::unbounded_channel());
-    let sender = Arc::new(sender);
+    let (server, (sender, mut ends)) = (Server::start().await, mpsc::unbounded_channel());
     server.register("timed", move |_: RunContext| {
         let sender = sender.clone();
         async move {
@@ -146,37 +288,32 @@ async fn wake(remote: bool) {
             Ok(sender.send(Instant::now())?)
         }
     });
-    let mut spec = spec("timed");
-    if remote {
-        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-        spec = spec.with_url(format!("http://{}", listener.local_addr().unwrap()));
-        tokio::spawn(Api::new(server.clone()).serve(listener));
-    }
-    let (subagents, mut conversation, mut samples) =
-        (middleware(&server, spec), Conversation::new("one"), Vec::new());
+    let spec = if remote { spec("timed").with_url(serve(&server).await.0) } else { spec("timed") };
+    let (mut host, mut samples) = (Host::new(&server, spec), Vec::new());
     for _ in 0..300 {
-        start(&subagents, &mut conversation).await;
-        subagents.wake(&conversation).await;
+        host.start(&text()).await;
+        host.subagents.wake(&host.conversation).await;
         samples.push(ends.recv().await.unwrap().elapsed());
-        conversation.apply(subagents.notices(&conversation).await);
+        host.conversation.apply(host.subagents.notices(&host.conversation).await);
     }
-    row(
-        format!(
-            "From a task's end to the wake, {}",
-            if remote { "on our server" } else { "in-process" }
-        ),
-        format!("{:.0?}", median(samples)),
-    );
+    let place = if remote { "on our server" } else { "in-process" };
+    row!("From a task's end to its supervisor's wake, {place} | {:.0?}", median(samples));
     server.shutdown().await;
 }
 
 pub async fn run() {
+    beside_deepagents().await;
+    table("A supervisor's turn | Running remote tasks | Time | Requests");
+    let turns = [
+        ("deepagents", 100, their_turn(100).await),
+        ("ours", 100, our_turn(100).await),
+        ("ours", 1_000, our_turn(1_000).await),
+    ];
+    for (name, running, (time, requests)) in turns {
+        row!("{name} | {running} | {time:.1?} | {requests}");
+    }
+    table("Through the library |");
     lifecycles().await;
-    for tracked in [10, 1_000, 10_000] {
-        // On a worker, as an agent would be, and not on the thread that blocks on `main`.
-        tokio::spawn(with_tracked_tasks(tracked)).await.unwrap();
-    }
-    for remote in [false, true] {
-        tokio::spawn(wake(remote)).await.unwrap();
-    }
+    wake(false).await;
+    wake(true).await;
 }

@@ -1,0 +1,134 @@
+//! Servers as real processes, each in a folder of its own.
+
+use std::{
+    env, fs,
+    path::Path,
+    process::Stdio,
+    time::{Duration, Instant},
+};
+
+use rustix::process::{Pid, Signal, kill_process_group};
+use tokio::process::{Child, Command};
+
+use crate::connection::Connection;
+
+const CONFIG: &str = "
+[agents.echo]
+echo = {}
+[agents.brief]
+echo = { delay = '200ms' }
+[agents.parked]
+echo = { delay = '1h' }
+[subagents]
+echo = { description = 'Works.', graph_id = 'echo' }
+parked = { description = 'Works.', graph_id = 'parked', max_running = 100000 }
+[limits]
+max_tasks = 100000
+";
+
+pub struct Process {
+    child: Child,
+    pub address: String,
+    /// From its launch until it answered a request.
+    pub start_up: Duration,
+}
+
+/// On the disk that holds the build, since the usual temporary folder may be in memory. `limits`
+/// is added to the configuration.
+pub fn project(limits: &str) -> tempfile::TempDir {
+    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    fs::write(folder.path().join("asyncagent.toml"), format!("{CONFIG}{limits}")).unwrap();
+    folder
+}
+
+pub fn binary(folder: &Path) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_asyncagent"));
+    command.current_dir(folder).kill_on_drop(true);
+    command
+}
+
+pub fn variable(name: &str) -> String {
+    env::var(name).expect("the benchmarks need their peers: run `cargo xtask bench`")
+}
+
+pub fn interop(script: &str) -> String {
+    format!("{}/../../interop/{script}", env!("CARGO_MANIFEST_DIR"))
+}
+
+pub fn python(script: &str) -> Command {
+    let mut command = Command::new(variable("INTEROP_PYTHON"));
+    command.arg(interop(script)).env("LANGSMITH_TRACING", "false").kill_on_drop(true);
+    command
+}
+
+pub async fn new_database() -> String {
+    let (url, name) = (variable("INTEROP_POSTGRES_URL"), format!("bench{}", fastrand::u32(..)));
+    let (client, connection) = tokio_postgres::connect(&url, tokio_postgres::NoTls).await.unwrap();
+    tokio::spawn(connection);
+    client.batch_execute(&format!("CREATE DATABASE {name}")).await.unwrap();
+    format!("{url}/{name}")
+}
+
+impl Process {
+    pub async fn ours(folder: &Path, store: &str) -> Self {
+        Self::start(|port| {
+            let mut command = binary(folder);
+            command.args(["serve", "--listen", &format!("127.0.0.1:{port}"), "--store", store]);
+            command
+        })
+        .await
+    }
+
+    pub async fn peer(folder: &Path, name: &str, workers: usize, database: &str) -> Self {
+        Self::start(|port| {
+            let mut command = python("start_peer.py");
+            command
+                .args([name, &port.to_string(), &workers.to_string()])
+                .env("DATABASE_URL", database);
+            command.current_dir(folder).stderr(Stdio::null());
+            command
+        })
+        .await
+    }
+
+    async fn start(command: impl FnOnce(u16) -> Command) -> Self {
+        let address = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+        let (mut command, address, began) =
+            (command(address.port()), address.to_string(), Instant::now());
+        let mut child = command.stdout(Stdio::null()).process_group(0).spawn().unwrap();
+        loop {
+            if let Some(mut connection) = Connection::try_open(&address).await {
+                assert_eq!(connection.status("/info", "").await, 200);
+                return Self { child, address, start_up: began.elapsed() };
+            }
+            assert!(child.try_wait().unwrap().is_none(), "{command:?} has exited");
+            std::thread::sleep(began.elapsed() / 50);
+        }
+    }
+
+    pub async fn connect(&self) -> Connection {
+        Connection::open(&self.address).await
+    }
+
+    fn file(&self, name: &str) -> String {
+        format!("/proc/{}/{name}", self.child.id().unwrap())
+    }
+
+    /// Its resident memory.
+    pub fn kilobytes(&self) -> f64 {
+        let status = fs::read_to_string(self.file("status")).unwrap();
+        let line = status.lines().find(|line| line.starts_with("VmRSS")).unwrap();
+        line.split_whitespace().nth(1).unwrap().parse().unwrap()
+    }
+
+    pub fn open_files(&self) -> usize {
+        fs::read_dir(self.file("fd")).unwrap().count()
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let group = self.child.id().and_then(|id| Pid::from_raw(id as i32));
+        group.into_iter().for_each(|group| _ = kill_process_group(group, Signal::KILL));
+    }
+}

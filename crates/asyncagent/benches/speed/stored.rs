@@ -1,0 +1,94 @@
+//! A store that holds many finished tasks.
+
+use asyncagent_asgi_local::{NewRun, Server};
+use asyncagent_core::{Lineage, Message, ThreadId};
+use asyncagent_store::{PostgresStore, SqliteStore};
+use futures::future::join_all;
+use serde_json::{Value, json};
+
+use crate::{
+    connection::{Ids, saying},
+    median,
+    process::{Process, new_database, project},
+    row, table, text, timed,
+    tools::with_graphs,
+};
+
+/// The tasks of one supervisor.
+const EACH: usize = 100;
+
+async fn fill(server: Server, supervisors: std::ops::Range<usize>) {
+    for first in supervisors.step_by(10) {
+        let tasks = (0..10 * EACH).map(async |n| {
+            let (thread, mut run) =
+                (ThreadId::generate(), NewRun::new("echo", [Message::human(text())]));
+            run.new_thread = Some(
+                Lineage::under(&(first + n / EACH).to_string().into(), None).to_metadata("echo"),
+            );
+            server.join(&thread, &server.create_run(&thread, run).await.unwrap().id).await.unwrap();
+        });
+        join_all(tasks).await;
+    }
+    server.shutdown().await;
+}
+
+async fn measure(kind: &str, store: &str) {
+    let (folder, mut filled) = (project(""), 0);
+    for supervisors in [100, 10_000] {
+        let builder = match kind {
+            "SQLite" => {
+                Server::builder().store(SqliteStore::open(folder.path().join(store)).await.unwrap())
+            }
+            _ => Server::builder().store(PostgresStore::open(store).await.unwrap()),
+        };
+        fill(with_graphs(builder.start().await.unwrap()), filled..supervisors).await;
+        filled = supervisors;
+
+        let mut times = [const { Vec::new() }; 5];
+        for round in 0..7 {
+            let node = Process::ours(folder.path(), store).await;
+            let mut connection = node.connect().await;
+            times[0].push(node.start_up);
+            let parent = json!({Lineage::PARENT: (round * supervisors / 7).to_string()});
+            let searches = [
+                (json!({"metadata": parent, "limit": 1000}), EACH),
+                (json!({"limit": 100}), 100),
+                (json!({"metadata": {"user": "nobody"}}), 0),
+            ];
+            for (times, (query, found)) in times[1..].iter_mut().zip(searches) {
+                assert_eq!(
+                    timed(
+                        times,
+                        connection.send::<Vec<Value>>("/threads/search", &query.to_string())
+                    )
+                    .await
+                    .len(),
+                    found
+                );
+            }
+            // The second run is queued behind the first, and found and claimed when that is cancelled.
+            let first = connection.start(&saying("parked", "hi")).await;
+            let second: Ids = connection
+                .send(&format!("/threads/{}/runs", first.thread_id), &saying("echo", "hi"))
+                .await;
+            let claim = async {
+                connection.send::<Value>(&first.path("/cancel?wait=1"), "{}").await;
+                connection.result(&second).await
+            };
+            assert_eq!(timed(&mut times[4], claim).await, "hi");
+        }
+        row!(
+            "{kind} | {} | {}",
+            supervisors * EACH,
+            times.map(|times| format!("{:.1?}", median(times))).join(" | ")
+        );
+    }
+}
+
+pub async fn run() {
+    table(
+        "Store | Finished tasks | Restart | A supervisor's 100 | The latest 100 | By other metadata, no match | Start a queued run",
+    );
+    measure("SQLite", "store.db").await;
+    measure("PostgreSQL", &new_database().await).await;
+}
