@@ -249,3 +249,20 @@ async fn an_allowed_webhook_is_called_without_the_runs_context() {
     assert_eq!([&body["status"], &body["values"]["messages"][1]["content"]], ["success", "hi"]);
     assert!(!body.to_string().contains("SECRET"));
 }
+
+#[tokio::test]
+async fn an_allowed_host_needs_no_key_and_the_page_is_there_only_if_asked_for() {
+    let served = serve_as(|api| api.allow_host("app.example.com").router()).await;
+    for (host, status) in [("App.example.com:8080", 200), ("other.example.com", 403)] {
+        assert_eq!(reply(served.get("/info").header("host", host)).await.0, status);
+    }
+    assert_eq!(reply(served.get("/")).await.0, 404);
+
+    let served =
+        serve_as(|api| api.with_api_key("k").with_page().with_metrics(String::new).router()).await;
+    for (path, status) in
+        [("/", 200), ("/page/main.js", 200), ("/metrics", 401), ("/tasks/t/messages", 401)]
+    {
+        assert_eq!(reply(served.get(path)).await.0, status, "{path}");
+    }
+}

@@ -100,22 +100,3 @@ async fn serving_beyond_loopback_needs_a_key() {
         Project::new("[agents.a]\necho = {}").run(&["serve", "--listen", "0.0.0.0:0"], "").await;
     assert_says(&refused.err, "set ASYNCAGENT_API_KEY");
 }
-
-#[tokio::test]
-async fn the_manuals_examples_load() {
-    let page = |name| {
-        std::fs::read_to_string(format!("{}/../../docs/{name}.md", env!("CARGO_MANIFEST_DIR")))
-            .unwrap()
-    };
-    let manual = page("configuration")
-        + &page("mcp").replace("[agents.coder]", "[agents.supervisor]\necho = {}\n[agents.coder]");
-    let examples: Vec<_> =
-        manual.split("```toml").skip(1).map(|rest| rest.split("```").next().unwrap()).collect();
-    assert!(!examples.is_empty());
-    for example in examples {
-        let project = Project::new(example);
-        let variables = ["OPENAI_API_KEY", "CODER_KEY", "AGENT_TOKEN"].map(|name| (name, "x"));
-        let chat = finish(project.command(&["chat"]).envs(variables), "").await;
-        assert!(chat.ok, "{}", chat.err);
-    }
-}

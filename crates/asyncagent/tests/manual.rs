@@ -1,0 +1,76 @@
+//! The manual's examples in languages other than Rust, whose own are doctests.
+#![cfg(unix)]
+
+mod common;
+
+use std::{fs, path::Path};
+
+use common::*;
+use serde_json::Value;
+
+fn examples(language: &str) -> Vec<String> {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
+    let pages = fs::read_dir(root.join("docs")).unwrap().map(|entry| entry.unwrap().path());
+    let pages =
+        pages.filter(|path| path.extension().unwrap() == "md").chain([root.join("README.md")]);
+    let manual: String = pages.map(|path| fs::read_to_string(path).unwrap()).collect();
+    let fenced =
+        manual.split(&format!("```{language}\n")).skip(1).map(String::from).collect::<Vec<_>>();
+    assert!(!fenced.is_empty());
+    fenced.iter().map(|rest| rest.split("```").next().unwrap().into()).collect()
+}
+
+#[tokio::test]
+async fn each_configuration_loads() {
+    for mut example in examples("toml") {
+        if !example.contains("[agents.supervisor]") {
+            example += "[agents.supervisor]\necho = {}";
+        }
+        let variables = ["OPENAI_API_KEY", "CODER_KEY", "AGENT_TOKEN"].map(|name| (name, "x"));
+        let project = Project::new(example);
+        let chat = finish(project.command(&["chat"]).envs(variables), "").await;
+        assert!(chat.ok, "{}", chat.err);
+    }
+}
+
+/// Those that would need a model or a database, or never end, have only their arguments checked.
+#[tokio::test]
+async fn each_command_runs_against_the_configuration_that_init_writes() {
+    let project = Project::empty();
+    assert!(project.run(&["init"], "").await.ok);
+    let served = project.serve().await;
+    let preamble = r#"set -e; cargo() { :; }
+        asyncagent() { case $1 in task) "$BINARY" "$@";; *) "$BINARY" "$@" --help;; esac; }"#;
+    for example in examples("sh") {
+        let script = format!("{preamble}\n{}", example.replace("127.0.0.1:2024", &served.api.url));
+        let mut shell = project.program("bash", &["-c", &script]);
+        let ran =
+            finish(shell.env("BINARY", BINARY).env("ASYNCAGENT_URL", &served.api.url), "").await;
+        assert!(ran.ok, "{example}{}", ran.err);
+    }
+}
+
+#[tokio::test]
+async fn the_mcp_hosts_configuration_starts_the_server() {
+    let project =
+        Project::new("[agents.e]\necho = {}\n[subagents.e]\ndescription = 'd'\ngraph_id = 'e'");
+    let example: Value =
+        serde_json::from_str(&examples("json")[0].replace("/path/to/", "")).unwrap();
+    let args = example["mcpServers"]["asyncagent"]["args"].as_array().unwrap();
+    let args: Vec<_> = args.iter().map(|word| word.as_str().unwrap()).collect();
+    let mut server = project.command(&args).spawn().unwrap();
+    let pipes = (server.stdout.take().unwrap(), server.stdin.take().unwrap());
+    let host = rmcp::ServiceExt::serve((), pipes).await.unwrap();
+    assert_eq!(host.list_all_tools().await.unwrap().len(), 6);
+}
+
+#[tokio::test]
+#[ignore = "needs deepagents: cargo xtask test"]
+async fn the_python_runs() {
+    for example in examples("python") {
+        let python = std::env::var("INTEROP_PYTHON").unwrap();
+        let project = Project::empty();
+        let ran = finish(&mut project.program(&python, &["-"]), &example).await;
+        assert!(ran.ok, "{}", ran.err);
+    }
+}
