@@ -76,12 +76,23 @@ async function demo() {
 
   await page.setViewportSize({ width: 375, height: 720 });
   await inspect("phone-task");
-  await button("Approve").click();
+  await button("Approve publish").click();
   await says("You approved.");
   await is("success");
   await page.keyboard.press("Escape");
   await row("Publish the primes").waitFor();
   await inspect("phone");
+
+  await row("Publish the primes").click();
+  await write("Once more.", "Send");
+  await write("Too risky.", "Refuse");
+  await says("They said: No. Too risky.");
+  await page.setViewportSize({ width: 1280, height: 640 });
+  await page.getByRole("treeitem").first().click();
+  await page.locator("#transcript details").first().waitFor();
+  await inspect("supervisor");
+  await page.goto(`${url}/#task=unknown`);
+  await page.getByText("was deleted").waitFor();
 }
 
 async function served() {
@@ -105,11 +116,12 @@ async function served() {
   await write("new orders", "Steer now");
   await says("new orders");
   await write("later orders", "Queue");
-  await page.locator("#facts div", { hasText: "Queued1" }).waitFor();
+  await page.locator("#queued", { hasText: "later orders" }).waitFor();
   await button("Cancel task").click();
   await is("cancelled");
   await row("call start_async_task").click();
-  await says("<status>cancelled</status>");
+  await page.getByRole("link", { name: "slow · cancelled" }).click();
+  await says("later orders");
 
   await start("boss", 'call ask_person {"question": "Which colour?"}');
   await page.locator("#asked", { hasText: "Which colour?" }).waitFor();

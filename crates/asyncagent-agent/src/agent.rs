@@ -3,7 +3,7 @@ use std::collections::{HashMap, HashSet};
 use asyncagent_asgi_local::{Graph, GraphError, RunContext, Standby, Step};
 use asyncagent_core::{JsonMap, Message, Role, ThreadId, ToolSpec, Uuid, async_trait};
 use asyncagent_middleware::Middleware;
-use tracing::Instrument;
+use tracing::{Instrument, field::Empty};
 
 use crate::{Model, ModelRequest, Tool, calls, saved_tasks, session::Session};
 
@@ -108,9 +108,13 @@ impl Agent {
         let on_text = |id: &str, text: &str| run.stream_text(id, text);
         let request = ModelRequest::new(system.trim(), &session.conversation.messages, &self.specs);
         // At this level, so that a warning has these ids by default.
-        let span =
-            tracing::warn_span!("model", thread_id = %run.thread_id(), run_id = %run.run().id);
-        let mut reply = self.model.reply(request.streaming_to(&on_text)).instrument(span).await?;
+        let span = tracing::warn_span!("model", thread_id = %run.thread_id(), run_id = %run.run().id, input_tokens = Empty, output_tokens = Empty, otel.status_code = Empty);
+        let reply = self.model.reply(request.streaming_to(&on_text)).instrument(span.clone()).await;
+        let mut reply = reply.inspect_err(|_| _ = span.record("otel.status_code", "error"))?;
+        if let Some(usage) = reply.usage() {
+            span.record("input_tokens", usage.input_tokens)
+                .record("output_tokens", usage.output_tokens);
+        }
 
         reply.role = Role::Ai;
         reply.id.get_or_insert_with(|| Uuid::now_v7().to_string());

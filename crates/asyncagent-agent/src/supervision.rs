@@ -94,10 +94,9 @@ impl Session<'_> {
             None => subagents.wake(&self.conversation).await,
             // The person may answer the task that asked, directly.
             Some(question) if question.value.get(RELAYED_FOR).is_some() => {
-                let is_relayed = |(_, open): &(TaskId, Question)| question.value["id"] == open.id;
-                while self.open_questions(subagents).await.iter().any(is_relayed) {
-                    sleep(PAUSE).await;
-                }
+                let [task_id, id] = [RELAYED_FOR, "id"]
+                    .map(|field| question.value[field].as_str().unwrap_or_default());
+                subagents.question_closed(&self.conversation, task_id, id).await;
             }
             // A wake would drop its own question. Outcomes wait for the run that takes the answer.
             Some(_) => {

@@ -210,6 +210,29 @@ async fn a_task_with_a_task_of_its_own_ends_after_it_even_with_one_slot() {
 
 #[tokio::test(start_paused = true)]
 async fn a_question_travels_up_the_tree_and_its_answer_down() {
+    let server = asking_tree().await;
+    server.create_run(&child(&server).await.id, NewRun::answering("middle", "main")).await.unwrap();
+    pass(5).await;
+    assert!(notices(&server).await[1].contains("on main"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_question_that_is_answered_below_closes_above_at_once() {
+    let server = asking_tree().await;
+    let middle = child(&server).await.id.clone();
+    let asker = server.search(&ThreadQuery::children_of(&middle)).await.unwrap()[0].id.clone();
+    server.create_run(&asker, NewRun::answering("worker", "main")).await.unwrap();
+    tokio::time::sleep(Duration::from_millis(1)).await;
+    assert_eq!(
+        server.create_run(&middle, NewRun::answering("middle", "late")).await,
+        Err(ServerError::NoQuestion)
+    );
+    pass(5).await;
+    assert!(notices(&server).await.last().unwrap().contains("on main"));
+}
+
+/// Three levels, of which the lowest has asked a person.
+async fn asking_tree() -> Server {
     let server = Server::start().await;
     let ask = Message::ai("").with_call("ask_person", json!({"question": "Which branch?"}));
     let worker = ScriptedModel::from_fn(move |messages| {
@@ -225,9 +248,7 @@ async fn a_question_travels_up_the_tree_and_its_answer_down() {
     say(&server, "boss", "go").await;
     pass(5).await;
     assert!(notices(&server).await[0].contains("<question>Which branch?</question>"));
-    server.create_run(&child(&server).await.id, NewRun::answering("middle", "main")).await.unwrap();
-    pass(5).await;
-    assert!(notices(&server).await[1].contains("on main"));
+    server
 }
 
 #[tokio::test(start_paused = true)]

@@ -158,16 +158,10 @@ impl RunContext {
     /// Saves the text that was streamed and never became a message, as partial output.
     pub(crate) async fn save_draft(&self) -> Result<(), ServerError> {
         let position = self.0.message_count.load(Ordering::Relaxed);
-        let draft = self
-            .0
-            .worker
-            .draft
-            .lock()
-            .take()
-            .filter(|draft| draft.position == position && !draft.text.is_empty());
-        let Some(Draft { message_id, text, .. }) = draft else { return Ok(()) };
-        let mut message = Message::ai(text);
-        message.id = Some(message_id);
+        let draft = self.0.worker.draft.lock().take();
+        let Some(message) = draft.and_then(|draft| draft.into_message(position)) else {
+            return Ok(());
+        };
         self.save(message).await
     }
 

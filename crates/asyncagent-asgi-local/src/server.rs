@@ -88,6 +88,19 @@ impl Server {
         Ok(change)
     }
 
+    async fn cancel(
+        &self,
+        id: &ThreadId,
+        run_id: Option<&RunId>,
+        rollback: bool,
+    ) -> Result<Change> {
+        let draft = self
+            .engine
+            .worker(id)
+            .and_then(|worker| worker.run_id.clone().zip(worker.draft.lock().clone()));
+        self.write_and_stop(id, Op::Cancel { run_id: run_id.cloned(), rollback, draft }).await
+    }
+
     /// Creates a thread with a new id.
     pub async fn create_thread(&self, metadata: JsonMap) -> Result<Arc<Thread>> {
         self.create_thread_as(&ThreadId::generate(), metadata, false).await
@@ -336,24 +349,19 @@ impl Server {
 
     /// Cancels one run. For a run that is over it does nothing.
     pub async fn cancel_run(&self, thread_id: &ThreadId, id: &RunId) -> Result<()> {
-        self.write_and_stop(thread_id, Op::Cancel { run_id: Some(id.clone()), rollback: false })
-            .await
-            .map(drop)
+        self.cancel(thread_id, Some(id), false).await.map(drop)
     }
 
     /// Cancels one run and deletes it, with the messages that it added.
     pub async fn roll_back_run(&self, thread_id: &ThreadId, id: &RunId) -> Result<()> {
-        self.write_and_stop(thread_id, Op::Cancel { run_id: Some(id.clone()), rollback: true })
-            .await
-            .map(drop)
+        self.cancel(thread_id, Some(id), true).await.map(drop)
     }
 
     /// Cancels all of a thread's live runs, and drops its open question. If it is a task with
     /// tasks of its own, this gives it up to three seconds to cancel them.
     pub async fn cancel_thread(&self, id: &ThreadId) -> Result<()> {
         let mut changes = self.subscribe(id);
-        let mut thread =
-            self.write_and_stop(id, Op::Cancel { run_id: None, rollback: false }).await?.thread;
+        let mut thread = self.cancel(id, None, false).await?.thread;
         let cascade = async {
             while thread.as_ref().is_some_and(|thread| {
                 thread.standby && thread.parent().is_some() && !thread.is_live()

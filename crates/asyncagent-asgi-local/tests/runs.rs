@@ -231,3 +231,24 @@ async fn a_follow_up_keeps_the_context_only_when_it_asks_to() {
         assert_eq!(texts(&server, &run).await.last().unwrap(), seen);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn streamed_text_outlasts_a_cancel_and_a_failure_but_not_a_rollback() {
+    let server = Server::start().await;
+    server.register("talker", |run: RunContext| async move {
+        run.stream_text("m", "half");
+        pass(5).await;
+        Err::<(), _>("broke off".into())
+    });
+    for (way, kept) in [("run", 2), ("thread", 2), ("failure", 2), ("rollback", 0)] {
+        let run = start(&server, say("talker", "go")).await;
+        pass(1).await;
+        match way {
+            "run" => server.cancel_run(&run.thread_id, &run.id).await.unwrap(),
+            "thread" => server.cancel_thread(&run.thread_id).await.unwrap(),
+            "rollback" => server.roll_back_run(&run.thread_id, &run.id).await.unwrap(),
+            _ => pass(5).await,
+        }
+        assert_eq!(texts(&server, &run).await, ["go", "half"][..kept], "{way}");
+    }
+}

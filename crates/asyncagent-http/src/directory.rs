@@ -1,5 +1,5 @@
 use asyncagent_core::{
-    AsyncSubAgent, ClientError, JsonMap, Message, SpecError, TaskRef, ThreadId, check_each,
+    AsyncSubAgent, ClientError, JsonMap, Message, SpecError, Status, TaskRef, ThreadId, check_each,
     in_order,
 };
 use serde_json::json;
@@ -41,9 +41,20 @@ impl Directory {
         self.entry(thread.ok_or_else(missing)?).await?.ok_or_else(missing)
     }
 
-    /// The tasks among the latest threads, newest first. `limit` is at most 1,000.
-    pub async fn latest(&self, limit: usize) -> Result<Vec<Entry>, ClientError> {
-        let query = json!({"limit": limit, "sort_by": "created_at", "sort_order": "desc"});
+    /// The tasks among the latest threads, newest first. `limit` is at most 1,000. With a status,
+    /// it looks only at threads that may have it.
+    pub async fn latest(
+        &self,
+        limit: usize,
+        status: Option<&Status>,
+    ) -> Result<Vec<Entry>, ClientError> {
+        let mut query = json!({"limit": limit, "sort_by": "created_at", "sort_order": "desc"});
+        match status {
+            Some(Status::Pending | Status::Running) => query["status"] = "busy".into(),
+            Some(Status::Waiting) => query["status"] = "interrupted".into(),
+            Some(Status::Error | Status::Timeout) => query["status"] = "error".into(),
+            _ => {}
+        }
         let mut narrow = query.clone();
         narrow["select"] = json!(["thread_id", "metadata"]);
         let search =

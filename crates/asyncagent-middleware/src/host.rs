@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::{
     Conversation, Middleware,
-    tracking::{LOOK_LIMIT, Tracked, refresh},
+    tracking::{LOOK_LIMIT, Snapshot, Tracked, Waiter, refresh},
     turn::Turn,
 };
 
@@ -95,6 +95,28 @@ impl Middleware {
         )
         .await?;
         Ok(record_of(&task))
+    }
+
+    /// Resolves once a task no longer asks this question, whoever answered or dropped it.
+    pub async fn question_closed(
+        &self,
+        conversation: &Conversation,
+        task_id: &str,
+        question_id: &str,
+    ) {
+        let Ok(task) = self.task(conversation, task_id) else { return };
+        let waiter = Waiter::on(slice::from_ref(&task));
+        let is_open = |now: &Snapshot| {
+            let seen = now.seen(now.record.latest().key);
+            let is_it = |seen: &Observation| {
+                seen.question.as_ref().is_some_and(|open| open.id == question_id)
+            };
+            *now.record.status() == Status::Waiting && seen.is_none_or(|seen| is_it(seen))
+        };
+        refresh(slice::from_ref(&task), None, LOOK_LIMIT).await;
+        while task.read(is_open) {
+            waiter.changed().await;
+        }
     }
 
     /// Stops a task for a person. The model hears of it in a notice.

@@ -6,10 +6,10 @@
  *   started_at: string?, updated_at: string, steps: number, activity: string?, error: string?,
  *   question: Question?}} Run
  * @typedef {{thread_id: string, parent_thread_id: string?, subagent_name: string?,
- *   description: string, created_at: string, message_count: number, queued_runs: number,
+ *   description: string, created_at: string, message_count: number,
  *   standby: boolean, usage: {total_tokens: number}, run: Run?}} Summary
  * @typedef {{type: string, content: string | any[], name: string?, status?: string,
- *   tool_calls?: {name: string, args: unknown}[], response_metadata?: Record<string, unknown>}} Message
+ *   tool_calls?: {name: string, args: unknown}[], response_metadata?: Record<string, any>}} Message
  */
 
 const KEY = "asyncagent-key";
@@ -45,7 +45,7 @@ async function request(path, body, { headers = {}, signal = AbortSignal.timeout(
 /** @type {(query: object) => Promise<Summary[]>} */
 export const search = async (query) => (await request("tasks/search", query)).json();
 
-/** @type {(id: string, offset: number, limit: number) => Promise<{messages: Message[], draft: string?}>} */
+/** @type {(id: string, offset: number, limit: number) => Promise<{messages: Message[], draft: string?, queued: string[]}>} */
 export const messages = async (id, offset, limit) =>
   (await request(`tasks/${encodeURIComponent(id)}/messages?offset=${offset}&limit=${limit}`)).json();
 

@@ -1,7 +1,7 @@
 // One thread: its facts, its transcript, and what a person can do to it.
 
 import * as api from "./api.js";
-import { attempt, duration, element, find, plain, setText, submitByKey, tokens } from "./show.js";
+import { attempt, duration, element, find, instruction, plain, setText, submitByKey, tokens, wording } from "./show.js";
 import { elapsed, isWorking, tasks } from "./tasks.js";
 
 /** How many messages are fetched at a time, and how much of each is shown unasked. */
@@ -32,16 +32,14 @@ export function open(id) {
   shown = { id, run: "", from: 0, to: 0 };
   answering = null;
   transcript.replaceChildren();
+  find("#queued").replaceChildren();
   setText(find("#draft"), "");
   setText(find(".problem", pane), "");
   draw();
 }
 
-/** @param {api.Question} question */
-function wording({ value }) {
-  const words = typeof value === "string" ? value : value?.question;
-  return plain(typeof words === "string" ? words : JSON.stringify(value, null, 2));
-}
+/** @param {api.Question?} question */
+const isApproval = (question) => question !== null && Boolean(question.value?.tool || wording(question).endsWith("(yes or no)"));
 
 export function draw() {
   const task = tasks.get(shown.id);
@@ -54,10 +52,8 @@ export function draw() {
   setText(find("#title"), task.purpose);
   const facts = Object.entries({
     Agent: task.agent || "–",
-    Time: time === null ? "–" : duration(time),
+    "Last run": time === null ? "–" : duration(time),
     Tokens: tokens(task.usage.total_tokens),
-    Steps: String(run?.steps ?? 0),
-    Queued: String(task.queued_runs),
     Id: task.thread_id,
   });
   const list = find("#facts");
@@ -70,15 +66,17 @@ export function draw() {
   setText(find("#error"), plain(run?.error ?? ""));
   setText(find("#asked"), question ? wording(question) : "");
   find("#question").hidden = !question;
-  find("#approval").hidden = !(question && (question.value?.tool || wording(question).endsWith("(yes or no)")));
   find("#earlier").hidden = shown.from === 0;
   find("#cancel").hidden = !(isWorking(task) || question);
   composer.hidden = !run;
   if (!text.value) answering = question ?? null;
-  const steers = isWorking(task) && !answering;
+  const [steers, decides] = [isWorking(task) && !answering, isApproval(answering)];
   find("#queue").hidden = !steers;
+  find("#send").hidden = decides;
+  find("#approve").hidden = find("#refuse").hidden = !decides;
+  setText(find("#approve"), plain(`Approve ${answering?.value?.tool ?? ""}`.trim()));
   setText(find("#send"), answering ? "Answer" : steers ? "Steer now" : "Send");
-  text.placeholder = answering ? "Your answer" : steers ? "New instructions" : "A follow-up";
+  text.placeholder = decides ? "A reason, if you refuse" : answering ? "Your answer" : steers ? "New instructions" : "A follow-up";
 }
 
 /**
@@ -97,6 +95,12 @@ function paragraph(words, kind) {
   return [body, more];
 }
 
+/** @param {{thread_id: string, subagent: string, status: string}} about */
+function link({ thread_id: task, subagent, status }) {
+  const words = plain([subagent, status, tasks.get(task)?.purpose].filter(Boolean).join(" · "));
+  return tasks.has(task) ? Object.assign(element("a", "text", words), { href: `#${new URLSearchParams({ task })}` }) : element("p", "text", words);
+}
+
 /** @param {api.Message} message */
 function entry({ type, content, name, status, tool_calls: calls = [], response_metadata: metadata }) {
   const blocks = typeof content === "string" ? [content] : content;
@@ -106,7 +110,14 @@ function entry({ type, content, name, status, tool_calls: calls = [], response_m
   const speakers = { human: "Instruction", ai: "Agent", tool: `Result of ${name ?? "a tool"}`, notice: "Notice" };
   const item = element("li", kind === "human" ? "human" : status === "error" ? "failed" : "");
   item.append(element("h3", "", plain(Object.hasOwn(speakers, kind) ? speakers[kind] : kind)));
-  if (words) item.append(...paragraph(words, kind === "tool" || kind === "notice" ? "code" : ""));
+  const body = words ? paragraph(words, kind === "tool" || kind === "notice" ? "code" : "") : [];
+  const about = [metadata?.async_subagent ?? metadata?.async_subagents ?? []].flat();
+  if (about.length && status !== "error") {
+    // This text was written for a model. A person gets the tasks that it is about.
+    item.append(...about.slice(0, 100).map(link), element("details", "", element("summary", "", "What the model read"), ...body));
+  } else {
+    item.append(...body);
+  }
   item.append(...calls.flatMap((call) => paragraph(`${call.name} ${JSON.stringify(call.args)}`, "code")));
   return item;
 }
@@ -120,12 +131,13 @@ export async function catchUp() {
   const afresh = view.run !== run || count < view.to || count - view.to > PAGE;
   const from = afresh ? Math.max(0, count - PAGE) : view.to;
   const asks = from < count || isWorking(task);
-  const { messages, draft } = asks ? await api.messages(view.id, from, count - from) : { messages: [], draft: null };
+  const { messages, draft, queued } = asks ? await api.messages(view.id, from, count - from) : { messages: [], draft: null, queued: [] };
   if (view !== shown) return;
   const atEnd = view.to === 0 || scroll.scrollHeight - scroll.scrollTop - scroll.clientHeight < 40;
   if (afresh) transcript.replaceChildren();
   transcript.append(...messages.map(entry));
   Object.assign(view, { run, from: afresh ? from : view.from, to: from + messages.length });
+  find("#queued").replaceChildren(...queued.map((words) => element("li", "human", element("h3", "", "Queued"), ...paragraph(words, ""))));
   setText(find("#draft"), plain((draft ?? "").slice(-PREVIEW)));
   draw();
   if (atEnd) scroll.scrollTop = scroll.scrollHeight;
@@ -151,9 +163,9 @@ function send(body) {
 
 /**
  * The question's id goes along, so that a later question can't take this answer.
- * @type {(question: api.Question | null | undefined, words: string) => Promise<unknown>}
+ * @param {string} words
  */
-const answer = (question, words) => send({ command: { resume: { [question?.id ?? ""]: words } } });
+const answer = (words) => send({ command: { resume: { [answering?.id ?? ""]: words } } });
 
 /** @param {(id: string) => void} changed */
 export function listen(changed) {
@@ -162,12 +174,17 @@ export function listen(changed) {
     const { id } = shown;
     return attempt(pane, () => action().finally(() => changed(id)));
   };
-  const decide = (/** @type {string} */ words) => () => {
-    scroll.focus();
-    return act(() => answer(tasks.get(shown.id)?.run?.question, words));
-  };
-  find("#approve").addEventListener("click", decide("yes"));
-  find("#refuse").addEventListener("click", decide("no"));
+  /** @param {(words: string) => Promise<unknown>} deliver */
+  const submit = (deliver) =>
+    act(async () => {
+      const [view, words] = [shown, text.value];
+      await deliver(words);
+      unsent.delete(view.id);
+      if (view === shown && text.value === words) text.value = "";
+      if (document.activeElement !== text) scroll.focus();
+    });
+  find("#approve").addEventListener("click", () => submit(() => answer("yes")));
+  find("#refuse").addEventListener("click", () => submit((words) => answer(`No. ${words}`.trim())));
   find("#earlier").addEventListener("click", () => act(showEarlier));
   find("#cancel").addEventListener("click", () => {
     pane.focus();
@@ -176,13 +193,11 @@ export function listen(changed) {
   submitByKey(composer);
   composer.addEventListener("submit", (event) => {
     event.preventDefault();
-    const [view, words] = [shown, text.value];
-    const interrupts = event.submitter?.id === "send" && !find("#queue").hidden;
-    return act(async () => {
-      const input = { messages: [{ role: "user", content: words }] };
-      await (answering ? answer(answering, words) : send({ input, multitask_strategy: interrupts ? "interrupt" : "enqueue" }));
-      unsent.delete(view.id);
-      if (view === shown && text.value === words) text.value = "";
+    if (find("#send").hidden) return;
+    const strategy = event.submitter?.id === "send" && !find("#queue").hidden ? "interrupt" : "enqueue";
+    submit((words) => {
+      const input = { messages: [{ role: "user", content: instruction(words) }] };
+      return answering ? answer(words) : send({ input, multitask_strategy: strategy });
     });
   });
 }

@@ -1,6 +1,6 @@
 // The trees and their timeline. Only the rows in view are in the document.
 
-import { duration, element, find, moment, plain, setText, tokens } from "./show.js";
+import { duration, element, find, moment, plain, setText, tokens, wording } from "./show.js";
 import { KEPT, STATUSES, arrange, elapsed, tasks } from "./tasks.js";
 
 /** @typedef {import("./tasks.js").Row} Row */
@@ -36,6 +36,11 @@ const filters = [null, ...STATUSES].map((wanted) => {
   return { wanted, button };
 });
 
+export function showAll() {
+  [status, search.value] = [null, ""];
+  filter();
+}
+
 function filter() {
   list.scrollTop = 0;
   update();
@@ -58,6 +63,8 @@ export function update() {
     button.hidden = count === 0 && wanted !== status && wanted !== null;
     setText(find("b", button), count.toLocaleString());
   }
+  const waiting = [...tasks.values()].filter((task) => task.run?.question && !task.run.question.value?.asked_by_task);
+  document.title = `${waiting.length ? `(${waiting.length}) ` : ""}asyncagent`;
   find("#empty").hidden = rows.length > 0;
   setText(find("#empty"), tasks.size ? "No task matches." : "No tasks yet. They show up here as they start.");
   find("#more").hidden = tasks.size < KEPT;
@@ -95,7 +102,7 @@ export function draw() {
 
   const before = drawn;
   drawn = new Map();
-  inView.forEach(({ task, depth, children, open }, place) => {
+  inView.forEach(({ task, depth, children, tasks: launched, open }, place) => {
     const id = task.thread_id;
     const row = before.get(id) ?? newRow();
     before.delete(id);
@@ -110,10 +117,11 @@ export function draw() {
     row.classList.toggle("current", id === current);
 
     const time = elapsed(task, now);
-    const count = children ? `${children.toLocaleString()} ${children === 1 ? "task" : "tasks"}` : "";
-    const remark = plain(task.run?.activity ?? task.run?.error ?? "");
+    const count = `${children < launched ? `${children} of ` : ""}${launched} ${launched === 1 ? "task" : "tasks"}`;
+    const asks = task.run?.question && `for ${duration(now - (task.ended ?? now))}: ${wording(task.run.question).slice(0, 200)}`;
+    const remark = asks ?? plain(task.run?.activity ?? task.run?.error ?? "");
     setText(find(".purpose", row), task.purpose);
-    setText(find("small", row), [task.agent, count, remark].filter(Boolean).join(" · "));
+    setText(find("small", row), [task.agent, launched && count, remark].filter(Boolean).join(" · "));
     setText(find(".status", row), task.status);
     setText(find(".time", row), time === null ? "–" : duration(time));
     setText(find(".tokens", row), tokens(task.usage.total_tokens));

@@ -3,7 +3,7 @@
 import * as api from "./api.js";
 import * as detail from "./detail.js";
 import * as list from "./list.js";
-import { attempt, element, find, setText, submitByKey } from "./show.js";
+import { attempt, element, find, instruction, setText, submitByKey } from "./show.js";
 import { KEPT, forgetOldest, isWorking, remember, tasks } from "./tasks.js";
 
 /** The threads that changed, and whether any other may have. @type {Set<string>} */
@@ -56,6 +56,8 @@ async function fetchChanges() {
   ids.forEach((id) => tasks.delete(id));
   summaries.reverse().forEach(remember);
   forgetOldest();
+  const isMissing = ids.includes(detail.openId()) && !tasks.has(detail.openId());
+  setText(find("#missing"), isMissing ? "That task was deleted, or isn't on this server." : "");
   list.update();
   await detail.catchUp();
 }
@@ -76,6 +78,7 @@ async function watchForever() {
     stream = new AbortController();
     try {
       await api.watch((id) => {
+        if (find("#connection").dataset.status === "error") setText(find("#composer .problem"), "");
         setConnection("success", "Live");
         markChanged(id);
       }, stream.signal);
@@ -101,6 +104,7 @@ function askForKey() {
 function followAddress() {
   const id = new URLSearchParams(location.hash.slice(1)).get("task") ?? "";
   if (id === detail.openId()) return;
+  setText(find("#missing"), "");
   detail.open(id);
   list.select(id);
   find(id ? "#detail" : "#list").focus();
@@ -143,8 +147,11 @@ function onSubmit(dialog, action) {
 
 onSubmit(unlock, (fields) => api.setKey(String(fields.get("key"))));
 onSubmit(start, async (fields) => {
-  const input = { messages: [{ role: "user", content: fields.get("text") }] };
-  open((await api.createRun(null, { assistant_id: fields.get("graph"), input })).thread_id);
+  const content = instruction(fields.get("text"));
+  const thread_metadata = { description: Array.from(content.slice(0, 400)).slice(0, 200).join("") };
+  const run = { assistant_id: fields.get("graph"), input: { messages: [{ role: "user", content }] }, thread_metadata };
+  open((await api.createRun(null, run)).thread_id);
+  list.showAll();
 });
 submitByKey(find("form", start));
 find("[type=button]", start).addEventListener("click", () => start.close());
@@ -155,7 +162,7 @@ addEventListener("keydown", (event) => {
   const types = /** @type {HTMLElement} */ (event.target).matches("input, textarea, select");
   if (start.open || unlock.open || event.ctrlKey || event.metaKey || event.altKey) return;
   if (event.key === "Escape" && event.target !== search) open("");
-  else if (event.key === "ArrowDown" && event.target === search) find("#list").focus();
+  else if (event.key === "ArrowDown" && (event.target === search || event.target === document.body)) find("#list").focus();
   else if (event.key === "/" && !types) search.focus();
   else if (event.key === "n" && !types) offerStart();
   else return;

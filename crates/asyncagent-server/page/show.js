@@ -33,7 +33,13 @@ export function setText(target, text) {
  * @param {string} text
  */
 export const plain = (text) =>
-  text.replace(/[\u202a-\u202e\u2066-\u2069]/g, (mark) => `\\u${mark.charCodeAt(0).toString(16)}`);
+  text.replace(/[^\P{Cc}\n\r\t]|[\u202a-\u202e\u2066-\u2069]/gu, (mark) => `\\u${mark.charCodeAt(0).toString(16).padStart(4, "0")}`);
+
+/** @param {import("./api.js").Question} question */
+export function wording({ value }) {
+  const words = typeof value === "string" ? value : value?.question;
+  return plain(typeof words === "string" ? words : JSON.stringify(value, null, 2));
+}
 
 /** @param {number} milliseconds */
 export function duration(milliseconds) {
@@ -81,6 +87,15 @@ export async function attempt(within, action) {
  */
 export function submitByKey(form) {
   find("textarea", form).addEventListener("keydown", (event) => {
-    if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) form.requestSubmit(find(".primary", form));
+    if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) form.requestSubmit(find("#send, footer .primary", form));
   });
+}
+
+/**
+ * What was typed, unless that is blank.
+ * @param {unknown} typed
+ */
+export function instruction(typed) {
+  if (!String(typed).trim()) throw new Error("Write something first.");
+  return String(typed);
 }

@@ -6,13 +6,13 @@ import { plain } from "./show.js";
  * @typedef {import("./api.js").Summary} Summary
  * @typedef {Summary & {status: string, purpose: string, agent: string, words: string,
  *   created: number, started: number?, ended: number?}} Task
- * @typedef {{task: Task, depth: number, children: number, open: boolean}} Row
+ * @typedef {{task: Task, depth: number, children: number, tasks: number, open: boolean}} Row
  */
 
 /** The most threads that are kept: those that changed last. */
 export const KEPT = 20_000;
 
-export const STATUSES = ["running", "waiting", "pending", "success", "error", "timeout", "cancelled"];
+export const STATUSES = ["running", "waiting", "pending", "idle", "success", "error", "timeout", "cancelled"];
 
 /** @type {Map<string, Task>} In the order of their last changes. */
 export const tasks = new Map();
@@ -71,7 +71,10 @@ export function arrange({ text, status }, closed) {
   const below = new Map();
   /** @type {Set<Task>} */
   const shown = new Set();
+  /** @type {Map<string?, number>} */
+  const launched = new Map();
   for (const match of tasks.values()) {
+    launched.set(match.parent_thread_id, (launched.get(match.parent_thread_id) ?? 0) + 1);
     if (!wanted.every((word) => match.words.includes(word))) continue;
     counts.set(match.status, (counts.get(match.status) ?? 0) + 1);
     if (status !== null && match.status !== status) continue;
@@ -93,7 +96,7 @@ export function arrange({ text, status }, closed) {
   for (let next = stack.pop(); next; next = stack.pop()) {
     const children = below.get(next.task) ?? [];
     const open = !closed.has(next.task.thread_id);
-    rows.push({ ...next, children: children.length, open });
+    rows.push({ ...next, children: children.length, tasks: launched.get(next.task.thread_id) ?? 0, open });
     if (!open) continue;
     for (const task of children.sort(byLaunch).reverse()) stack.push({ task, depth: next.depth + 1 });
   }

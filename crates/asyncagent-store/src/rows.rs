@@ -72,3 +72,6 @@ pub fn narrowing(query: &ThreadQuery, time_column: &str) -> String {
         query.updated_before.map(|before| format!(" AND {time_column} < {}", nanoseconds(before)));
     status + &age.unwrap_or_default()
 }
+
+/// A tag with this many threads is no help: a scan in the search's order soon fills its page.
+pub const COMMON_TAG: usize = 5_000;

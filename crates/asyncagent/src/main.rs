@@ -105,7 +105,7 @@ async fn run(command: Command) -> Result<ExitCode> {
 
 fn main() -> ExitCode {
     let command = Command::parse();
-    let outcome = telemetry::start().and_then(|()| {
+    let outcome = telemetry::start(matches!(command, Command::Chat(_))).and_then(|()| {
         let runtime = tokio::runtime::Runtime::new()?;
         let outcome = runtime.block_on(run(command));
         runtime.shutdown_background();

@@ -4,6 +4,7 @@ use std::{collections::HashMap, sync::OnceLock, time::Duration};
 
 use anyhow::{Context, Result, bail};
 use asyncagent_core::TraceHeaders;
+use metrics::{describe_counter, describe_gauge, describe_histogram};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
 use opentelemetry::{propagation::TextMapPropagator, trace::TracerProvider};
 use opentelemetry_otlp::SpanExporter;
@@ -23,9 +24,12 @@ const SECONDS: [f64; 12] =
 static TRACES: OnceLock<SdkTracerProvider> = OnceLock::new();
 
 /// Starts the log and, if the environment names a receiver, the export of traces.
-pub fn start() -> Result<()> {
+pub fn start(is_chat: bool) -> Result<()> {
     // Libraries' debug logs can hold requests, so a bare level applies to our own crates only.
-    let wanted = variable("ASYNCAGENT_LOG").unwrap_or("warn".into());
+    // A chat shows failed runs in its own words.
+    let usual =
+        if is_chat { "asyncagent=warn,asyncagent_asgi_local::engine::report=off" } else { "warn" };
+    let wanted = variable("ASYNCAGENT_LOG").unwrap_or(usual.into());
     let wanted = if wanted.contains('=') { wanted } else { format!("asyncagent={wanted}") };
     let wanted: Targets =
         wanted.parse().context("ASYNCAGENT_LOG must be a level, such as `info`")?;
@@ -110,6 +114,14 @@ pub fn finish() {
 /// Starts collecting metrics.
 pub fn metrics() -> Result<PrometheusHandle> {
     let handle = PrometheusBuilder::new().set_buckets(&SECONDS)?.install_recorder()?;
+    describe_counter!("asyncagent_runs_total", "Runs that ended, or paused for a person.");
+    describe_gauge!("asyncagent_runs_running", "Runs at work in this process.");
+    describe_gauge!("asyncagent_runs_queued", "Threads whose run waits for a slot.");
+    describe_histogram!("asyncagent_run_wait_seconds", "From a run's creation to its first start.");
+    describe_histogram!("asyncagent_run_seconds", "From a run's first start to its end.");
+    describe_counter!("asyncagent_tokens_total", "Tokens that models read and wrote.");
+    describe_counter!("asyncagent_retries_total", "Calls and runs that were tried again.");
+    describe_counter!("asyncagent_webhook_failures_total", "Failed attempts to call a webhook.");
     let upkeep = handle.clone();
     // Samples pile up until they are counted into their buckets.
     tokio::spawn(async move {

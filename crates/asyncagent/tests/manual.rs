@@ -44,8 +44,14 @@ async fn each_command_runs_against_the_configuration_that_init_writes() {
     for example in examples("sh") {
         let script = format!("{preamble}\n{}", example.replace("127.0.0.1:2024", &served.api.url));
         let mut shell = project.program("bash", &["-c", &script]);
-        let ran =
-            finish(shell.env("BINARY", BINARY).env("ASYNCAGENT_URL", &served.api.url), "").await;
+        let ran = finish(
+            shell
+                .env("BINARY", BINARY)
+                .env("ASYNCAGENT_STORE", "memory")
+                .env("ASYNCAGENT_URL", &served.api.url),
+            "",
+        )
+        .await;
         assert!(ran.ok, "{example}{}", ran.err);
     }
 }

@@ -107,6 +107,14 @@ async fn a_subagents_run_nests_under_its_supervisors_in_an_exported_trace() {
             resources.into_iter().flat_map(|all| all.scope_spans).flat_map(|scope| scope.spans),
         );
     }
+    assert!(
+        spans.iter().filter(|span| span.name == "echo").all(|span| span
+            .status
+            .as_ref()
+            .unwrap()
+            .code
+            == 1)
+    );
     let parent_of = |name: &str| {
         let span = spans.iter().find(|span| span.name == name).unwrap();
         let is_parent = |other: &&Span| {

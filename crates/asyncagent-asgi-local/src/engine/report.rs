@@ -2,10 +2,14 @@
 
 use std::sync::Arc;
 
-use asyncagent_core::{Timestamp, clock};
+use asyncagent_core::{Status, Timestamp, clock};
 use metrics::{counter, histogram};
+use tracing::Span;
 
-use crate::{Run, Thread, store::Change};
+use crate::{
+    Run, Thread,
+    store::{Change, Ending},
+};
 
 fn seconds(from: Timestamp, to: Timestamp) -> f64 {
     clock::between(from, to).as_secs_f64()
@@ -27,6 +31,17 @@ pub fn started(thread: &Thread, run: &Run) {
     tracing::info!(task_id = task_id(Some(thread)), %thread_id, run_id = %id, %graph_id, attempt, "run started");
 }
 
+/// Notes on the run's span how its graph ended.
+pub fn ending(ending: &Ending) {
+    let (status, code) = match ending {
+        Ending::Success(_) => (Status::Success, "ok"),
+        Ending::Question(_) => (Status::Waiting, "ok"),
+        Ending::Error(_) => (Status::Error, "error"),
+        Ending::Timeout => (Status::Timeout, "error"),
+    };
+    Span::current().record("status", status.as_str()).record("otel.status_code", code);
+}
+
 pub fn committed(change: &Change) {
     if let Some((graph_id, usage)) = &change.spent {
         for (kind, tokens) in [("input", usage.input_tokens), ("output", usage.output_tokens)] {
@@ -44,6 +59,13 @@ pub fn committed(change: &Change) {
             histogram!("asyncagent_run_seconds", "graph" => graph_id.clone()).record(seconds);
         }
         let task_id = || task_id(change.thread.as_deref());
-        tracing::info!(task_id = task_id(), %thread_id, run_id = %id, %graph_id, %status, seconds, "run ended");
+        match status {
+            Status::Error | Status::Timeout => {
+                tracing::warn!(task_id = task_id(), %thread_id, run_id = %id, %graph_id, %status, seconds, "run failed")
+            }
+            _ => {
+                tracing::info!(task_id = task_id(), %thread_id, run_id = %id, %graph_id, %status, seconds, "run ended")
+            }
+        }
     }
 }

@@ -7,7 +7,7 @@ use futures::FutureExt;
 use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
-use tracing::{Instrument, Span};
+use tracing::{Instrument, Span, field::Empty};
 
 use super::{
     Engine,
@@ -32,6 +32,17 @@ pub struct Draft {
     pub position: usize,
     /// The text.
     pub text: String,
+}
+
+impl Draft {
+    /// The text as a message, unless the thread has moved past it.
+    pub(crate) fn into_message(self, next_position: usize) -> Option<Message> {
+        (self.position == next_position && !self.text.is_empty()).then(|| {
+            let mut message = Message::ai(self.text);
+            message.id = Some(self.message_id);
+            message
+        })
+    }
 }
 
 pub struct Worker {
@@ -114,7 +125,7 @@ pub fn spawn(engine: &Arc<Engine>, thread: Arc<Thread>, appended: &[Message], of
 
 fn run_span(engine: &Engine, run: &Run) -> Span {
     let Run { id, thread_id, graph_id, .. } = run;
-    let span = tracing::info_span!(parent: None, "run", otel.name = %graph_id, %graph_id, %thread_id, run_id = %id);
+    let span = tracing::info_span!(parent: None, "run", otel.name = %graph_id, %graph_id, %thread_id, run_id = %id, status = Empty, otel.status_code = Empty);
     if let Some(cause) = engine.causes.take(thread_id, |run_id| run_id == id) {
         span.follows_from(&cause);
     }
@@ -137,6 +148,7 @@ async fn work(
     if engine.draining.is_cancelled() {
         return Err(ServerError::Stopped);
     }
+    report::ending(&ending);
     let finish = || Op::Finish { owner: worker.owner, ending: ending.clone() };
     outlast_store(|| engine.submit(&thread.id, finish(), None)).await.map(drop)
 }

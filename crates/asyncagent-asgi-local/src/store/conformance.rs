@@ -38,6 +38,7 @@ pub async fn check_store<S: Store>(mut open: impl AsyncFnMut() -> S) {
     a_batch_is_decided_in_order(&store).await;
     let left_running = claims_are_exclusive_and_found_in_order(&store).await;
     webhooks_are_leased_until_settled(&store).await;
+    a_common_tag_finds_all_its_threads(&store).await;
     assert_eq!(store.abandoned().await.unwrap(), []);
     store.close().await;
 
@@ -66,13 +67,17 @@ async fn searches_filter_sort_and_page(store: &impl Store) {
     let ids: Vec<_> = (0..4).map(|n| ThreadId::from(format!("search-{n}"))).collect();
     for (n, id) in ids.iter().enumerate() {
         let metadata = object(
-            json!({Lineage::PARENT: format!("p{}", n % 2), "deep": {"n": n, "tags": ["a", "b"]}}),
+            json!({Lineage::PARENT: format!("p{}", n % 2), "deep": {"n": n, "tags": ["a", "b"]}, "user": n / 2, "all": true}),
         );
         apply(store, id, Op::CreateThread { metadata, exists_ok: false }).await;
     }
     apply(store, &ids[1], create(NewRun::new("searched", [Message::human("hi")]), None)).await;
-    apply(store, &ids[0], Op::PatchThread { metadata: object(json!({Lineage::PARENT: "p1"})) })
-        .await;
+    apply(
+        store,
+        &ids[0],
+        Op::PatchThread { metadata: object(json!({Lineage::PARENT: "p1", "user": 1})) },
+    )
+    .await;
 
     let all = ThreadQuery::default;
     for (query, expected) in [
@@ -95,6 +100,9 @@ async fn searches_filter_sort_and_page(store: &impl Store) {
             vec![3],
         ),
         (ThreadQuery { metadata: object(json!({"graph_id": "searched"})), ..all() }, vec![1]),
+        (ThreadQuery { metadata: object(json!({"user": 1, "all": true})), ..all() }, vec![0, 3, 2]),
+        (ThreadQuery { metadata: object(json!({"user": 0})), ..all() }, vec![1]),
+        (ThreadQuery { metadata: object(json!({"user": "0"})), ..all() }, vec![]),
         (ThreadQuery { status: Some(ThreadStatus::Busy), ..all() }, vec![1]),
         (
             ThreadQuery { ids: Some(vec![ids[2].clone(), "none".into(), ids[2].clone()]), ..all() },
@@ -114,6 +122,15 @@ async fn searches_filter_sort_and_page(store: &impl Store) {
             if query.limit.is_some() { 4 } else { expected.len() }
         );
     }
+}
+
+async fn a_common_tag_finds_all_its_threads(store: &impl Store) {
+    let metadata = object(json!({"stage": "live"}));
+    let create = |_| {
+        (ThreadId::generate(), Op::CreateThread { metadata: metadata.clone(), exists_ok: false })
+    };
+    store.commit((0..5_100).map(create).collect(), clock::now()).await.unwrap();
+    assert_eq!(store.count(&ThreadQuery { metadata, ..ThreadQuery::default() }).await, Ok(5_100));
 }
 
 async fn contents_come_back_unchanged(store: &impl Store) {
@@ -155,7 +172,7 @@ async fn a_batch_is_decided_in_order(store: &impl Store) {
             (Some(Lineage::under(&"root".into(), None).to_metadata("a")), Some(2));
         (ThreadId::from(id), create(run, None))
     };
-    let cancel = ("one".into(), Op::Cancel { run_id: None, rollback: false });
+    let cancel = ("one".into(), Op::Cancel { run_id: None, rollback: false, draft: None });
     let batch =
         vec![launch("one"), launch("two"), launch("three"), cancel, launch("four"), launch("one")];
     let errors: Vec<_> =

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use asyncagent_core::{Message, Question, RunId, Status, ThreadId, Timestamp, Unanswered, Usage};
 
-use super::{Change, Claim, Delivery, Ending, Exit, Facts, Op, Owner};
-use crate::{NewRun, Run, RunSettings, ServerError, Step, Strategy, Thread};
+use super::{Change, Claim, Delivery, Ending, Exit, Facts, Op, Owner, tags};
+use crate::{Draft, NewRun, Run, RunSettings, ServerError, Step, Strategy, Thread};
 
 /// How many runs may wait behind a thread's current one.
 const MAX_QUEUE: usize = 100;
@@ -28,7 +28,10 @@ pub fn decide(id: &ThreadId, facts: Facts, op: Op, now: Timestamp) -> Result<Cha
     match op {
         Op::CreateThread { exists_ok: true, .. } => return unchanged(None),
         Op::CreateThread { .. } => return Err(ServerError::ThreadExists(id.clone())),
-        Op::PatchThread { metadata } => Arc::make_mut(&mut edit.thread.metadata).extend(metadata),
+        Op::PatchThread { metadata } => {
+            Arc::make_mut(&mut edit.thread.metadata).extend(metadata);
+            edit.change.tags = Some(tags(&edit.thread.metadata));
+        }
         Op::DeleteThread { idle_before } => {
             let in_use = |since| thread.is_live() || thread.standby || thread.updated_at >= since;
             if idle_before.is_some_and(in_use) {
@@ -42,15 +45,17 @@ pub fn decide(id: &ThreadId, facts: Facts, op: Op, now: Timestamp) -> Result<Cha
             check_room(thread.max_tasks.filter(|_| !thread.is_live()), live_under_root)?;
             edit.add_run(*run, fresh_id, worker)?;
         }
-        Op::Cancel { run_id: Some(run_id), rollback } => {
+        Op::Cancel { run_id: Some(run_id), rollback, draft } => {
             let run = wanted.ok_or(ServerError::NoRun(run_id))?;
+            edit.keep_draft(draft.filter(|(writer, _)| !rollback && *writer == run.id));
             if !edit.cancel_one(&run.id, rollback) {
                 return unchanged(Some(run));
             }
         }
         Op::Cancel { .. } if !thread.is_live() => return unchanged(None),
         Op::Cancel { rollback: true, .. } => edit.roll_back(),
-        Op::Cancel { .. } => {
+        Op::Cancel { draft, .. } => {
+            edit.keep_draft(draft);
             edit.drop_question();
             edit.cancel_all();
         }
@@ -93,7 +98,11 @@ fn create(
     now: Timestamp,
 ) -> Result<Change, ServerError> {
     let missing = || ServerError::NoThread(id.clone());
-    let new_thread = |metadata| Edit::new(Thread::new(id.clone(), metadata, now), now);
+    let new_thread = |metadata| {
+        let mut edit = Edit::new(Thread::new(id.clone(), metadata, now), now);
+        edit.change.tags = Some(tags(&edit.thread.metadata)).filter(|tags| !tags.is_empty());
+        edit
+    };
     match op {
         Op::CreateThread { metadata, .. } => Ok(new_thread(metadata).done()),
         Op::CreateRun { mut run, fresh_id, worker } => {
@@ -323,6 +332,14 @@ impl Edit {
         if progressed {
             run.steps += 1;
             run.crashes = 0;
+        }
+    }
+
+    fn keep_draft(&mut self, draft: Option<(RunId, Draft)>) {
+        let is_current = |id: &RunId| self.thread.current.as_ref().is_some_and(|run| run.id == *id);
+        let draft = draft.filter(|(writer, _)| is_current(writer));
+        if let Some(message) = draft.and_then(|(_, draft)| draft.into_message(self.position())) {
+            self.save(message.into());
         }
     }
 

@@ -10,6 +10,7 @@ mod memory;
 #[cfg(feature = "conformance")]
 mod model;
 mod op;
+mod tags;
 
 use std::{ops::Range, sync::Arc, time::Duration};
 
@@ -18,6 +19,8 @@ use asyncagent_core::{JsonMap, Message, RunId, ThreadId, Timestamp};
 pub use decide::decide;
 pub use memory::MemoryStore;
 pub use op::{Change, Claim, Delivery, Ending, Exit, Facts, Need, NodeId, Op, Owner};
+
+pub use tags::tags;
 
 use crate::{Run, RunQuery, ServerError, Thread, ThreadQuery};
 

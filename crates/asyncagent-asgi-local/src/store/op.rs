@@ -6,7 +6,7 @@ use asyncagent_core::{JsonMap, Lineage, Message, RunId, Timestamp, Usage, Uuid};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{NewRun, Run, StateWrite, Step, Thread};
+use crate::{Draft, NewRun, Run, StateWrite, Step, Thread};
 
 /// One process's connection to a store.
 pub type NodeId = Uuid;
@@ -79,8 +79,9 @@ pub enum Op {
     DeleteThread { idle_before: Option<Timestamp> },
     /// Adds a run, named `fresh_id` unless it has an id. `worker` takes it if it can start at once.
     CreateRun { run: Box<NewRun>, fresh_id: RunId, worker: Option<Owner> },
-    /// Cancels one run or all. With `rollback`, deletes what it cancels.
-    Cancel { run_id: Option<RunId>, rollback: bool },
+    /// Cancels one run or all. With `rollback`, deletes what it cancels. `draft` is what a run had
+    /// streamed, which is kept as its partial output.
+    Cancel { run_id: Option<RunId>, rollback: bool, draft: Option<(RunId, Draft)> },
     /// Deletes a run that is over.
     DeleteRun { run_id: RunId },
     /// Gives it to a worker, if it has this need and nobody else has.
@@ -148,6 +149,8 @@ pub struct Change {
     pub messages: Vec<Message>,
     /// State to set.
     pub state: Vec<StateWrite>,
+    /// The thread's [`tags`](super::tags), in place of any that it had. `None` leaves them.
+    pub tags: Option<Vec<i64>>,
     /// Runs to insert or replace, each once.
     pub runs: Vec<Arc<Run>>,
     /// Runs to delete.
@@ -179,6 +182,7 @@ impl Change {
         });
         Self {
             dirty: true,
+            tags: Some(super::tags(&thread.metadata)),
             thread: Some(thread),
             messages,
             runs,

@@ -20,7 +20,7 @@ use crate::{
 /// The most summaries in one reply.
 const MAX_SUMMARIES: usize = 20_000;
 
-/// The bytes of a first message, an activity or an error that a summary has.
+/// The bytes of an activity, an error or a queued message that are given.
 const EXCERPT: usize = 2_000;
 
 fn excerpt(text: &str, bytes: usize) -> &str {
@@ -56,7 +56,6 @@ async fn summary(server: &Server, thread: &Thread) -> Result<Vec<u8>> {
         "description": text(Launch::DESCRIPTION).unwrap_or(excerpt(&first, 200)),
         "created_at": thread.created_at,
         "message_count": thread.message_count,
-        "queued_runs": thread.queue.len(),
         "standby": thread.standby,
         "usage": thread.usage,
         "run": thread.latest().map(|run| run_summary(run)),
@@ -94,5 +93,8 @@ pub async fn messages(
     let draft = thread.current.as_ref().and_then(|run| {
         app.server.draft(run, |draft| (draft.position == end).then(|| draft.text.clone()))?
     });
-    Ok(json_body(to_json(&json!({"messages": messages, "draft": draft})).into()))
+    let queued = thread.queue.iter().filter_map(|(_, input)| input.last());
+    let queued: Vec<_> =
+        queued.map(|message| excerpt(&message.text(), EXCERPT).to_owned()).collect();
+    Ok(json_body(to_json(&json!({"messages": messages, "draft": draft, "queued": queued})).into()))
 }

@@ -129,7 +129,7 @@ pub async fn search(State(app): State<App>, Body(mut body): Body<Search>) -> Res
     let threads = app.server.search(&query).await?;
     let next =
         (Some(threads.len()) == query.limit).then(|| query.offset.saturating_add(threads.len()));
-    let rows = stream::iter(threads).then(move |thread| {
+    let rows = stream::iter(threads).map(move |thread| {
         let (app, select) = (app.clone(), select.clone());
         async move {
             let Some(select) = select else {
@@ -147,7 +147,7 @@ pub async fn search(State(app): State<App>, Body(mut body): Body<Search>) -> Res
             ))
         }
     });
-    let mut response = json_list(rows);
+    let mut response = json_list(rows.buffered(4));
     response.headers_mut().extend(
         next.map(|next| (axum::http::HeaderName::from_static("x-pagination-next"), next.into())),
     );

@@ -20,6 +20,9 @@ CREATE INDEX ON asyncagent_threads (live_root) WHERE live_root IS NOT NULL;
 CREATE INDEX ON asyncagent_threads (unmet_graph, unmet_need, updated) WHERE unmet_graph IS NOT NULL;
 CREATE INDEX ON asyncagent_threads (claimed_by) WHERE claimed_by IS NOT NULL;
 
+CREATE TABLE asyncagent_tags (thread bytea, tag bigint, PRIMARY KEY (thread, tag));
+CREATE INDEX ON asyncagent_tags (tag);
+
 CREATE TABLE asyncagent_messages (thread bytea, position bigint, message text NOT NULL, PRIMARY KEY (thread, position));
 
 CREATE TABLE asyncagent_runs (thread bytea, number bigint, id bytea NOT NULL, run text NOT NULL, PRIMARY KEY (thread, number));

@@ -1,11 +1,11 @@
 use std::sync::Arc;
 
-use asyncagent_asgi_local::{Run, RunQuery, SortBy, Thread, ThreadQuery};
+use asyncagent_asgi_local::{Run, RunQuery, SortBy, Thread, ThreadQuery, store::tags};
 use futures::{TryStreamExt, pin_mut};
 use serde::de::DeserializeOwned;
 
 use super::database::{Database, Params, key};
-use crate::rows::{Page, Result, narrowing, parse};
+use crate::rows::{COMMON_TAG, Page, Result, narrowing, parse};
 
 /// A [`Page`] of rows. `exact` says that `keep` keeps all, so SQL can page.
 async fn page<T: DeserializeOwned>(
@@ -59,22 +59,32 @@ pub async fn runs(database: &Database, query: &RunQuery) -> Result<Vec<Arc<Run>>
     page(database, (sql, &[&key(id.as_str())]), window, exact, keep).await
 }
 
-/// The threads that the query names by id or by parent, if it does.
+/// The threads that the query names by id, by parent or by a rare tag, if it does.
 async fn named(database: &Database, query: &ThreadQuery) -> Result<Option<Vec<Arc<Thread>>>> {
-    Ok(Some(match (&query.ids, query.parent()) {
-        (Some(ids), _) => {
-            let ids: Vec<_> = ids.iter().map(|id| key(id.as_str())).collect();
-            database
-                .values("SELECT thread FROM asyncagent_threads WHERE id = ANY($1)", &[&ids])
-                .await?
-        }
+    let ids: Option<Vec<_>> = match (&query.ids, query.parent()) {
+        (Some(ids), _) => Some(ids.iter().map(|id| key(id.as_str())).collect()),
         (None, Some(parent)) => {
-            database
-                .values("SELECT thread FROM asyncagent_threads WHERE parent = $1", &[&key(parent)])
-                .await?
+            let sql = "SELECT thread FROM asyncagent_threads WHERE parent = $1";
+            return database.values(sql, &[&key(parent)]).await.map(Some);
         }
-        (None, None) => return Ok(None),
-    }))
+        (None, None) => with_a_rare_tag(database, query).await?,
+    };
+    let Some(ids) = ids else { return Ok(None) };
+    database
+        .values("SELECT thread FROM asyncagent_threads WHERE id = ANY($1)", &[&ids])
+        .await
+        .map(Some)
+}
+
+async fn with_a_rare_tag(database: &Database, query: &ThreadQuery) -> Result<Option<Vec<Vec<u8>>>> {
+    for tag in tags(&query.metadata) {
+        let sql = "SELECT thread FROM asyncagent_tags WHERE tag = $1 LIMIT $2";
+        let rows = database.query(sql, &[&tag, &(COMMON_TAG as i64)]).await?;
+        if rows.len() < COMMON_TAG {
+            return Ok(Some(rows.iter().map(|row| row.get(0)).collect()));
+        }
+    }
+    Ok(None)
 }
 
 pub async fn search(database: &Database, query: &ThreadQuery) -> Result<Vec<Arc<Thread>>> {

@@ -128,6 +128,7 @@ pub struct Writes {
     runs: BTreeMap<(Key, i64), Arc<Run>>,
     state: BTreeMap<(Key, Key), String>,
     webhooks: BTreeMap<Key, String>,
+    tags: BTreeMap<Key, Vec<i64>>,
 }
 
 impl Writes {
@@ -142,9 +143,11 @@ impl Writes {
             self.messages.retain(|(known, _), _| *known != thread);
             self.runs.retain(|(known, _), _| *known != thread);
             self.state.retain(|(known, _), _| *known != thread);
+            self.tags.insert(thread.clone(), Vec::new());
             self.deleted.push(thread);
             return Ok(());
         };
+        self.tags.extend(change.tags.clone().map(|tags| (thread.clone(), tags)));
         if change.truncate {
             self.messages.retain(|(known, position), _| *known != thread || *position < first);
             self.truncated
@@ -196,6 +199,23 @@ impl Writes {
             .map(drop)
     }
 
+    async fn store_tags(&self, client: &Object) -> Result<()> {
+        if self.tags.is_empty() {
+            return Ok(());
+        }
+        let pairs =
+            self.tags.iter().flat_map(|(thread, tags)| tags.iter().map(move |tag| (thread, *tag)));
+        let (threads, tags): (Vec<_>, Vec<_>) = pairs.unzip();
+        query(
+            client,
+            "DELETE FROM asyncagent_tags WHERE thread = ANY($1)",
+            &[&Vec::from_iter(self.tags.keys())],
+        )
+        .await?;
+        let sql = "INSERT INTO asyncagent_tags SELECT * FROM unnest($1::bytea[], $2::bigint[])";
+        query(client, sql, &[&threads, &tags]).await.map(drop)
+    }
+
     /// Stores messages until the rest are few enough for one statement, and returns those.
     async fn store_excess_messages(
         &self,
@@ -220,6 +240,7 @@ impl Writes {
             return Ok(());
         }
         self.delete(client).await?;
+        self.store_tags(client).await?;
         fn column<'a, T>(writes: &'a Writes, read: impl Fn(i64, &'a Thread) -> T) -> Vec<T> {
             writes.threads.values().map(|(place, thread)| read(*place, thread)).collect()
         }

@@ -19,6 +19,9 @@ CREATE INDEX threads_by_live_root ON threads (live_root) WHERE live_root IS NOT 
 CREATE INDEX threads_unclaimed ON threads (unmet_graph, unmet_need, revision) WHERE unmet_graph IS NOT NULL;
 CREATE INDEX threads_claimed ON threads (claimed_by) WHERE claimed_by IS NOT NULL;
 
+CREATE TABLE tags (thread INTEGER, tag INTEGER, PRIMARY KEY (thread, tag)) STRICT, WITHOUT ROWID;
+CREATE INDEX tags_by_tag ON tags (tag);
+
 -- A key is the thread's `n` shifted left by 24 bits, plus the message's position or run's number.
 CREATE TABLE messages (key INTEGER PRIMARY KEY, message TEXT NOT NULL) STRICT;
 CREATE TABLE runs (key INTEGER PRIMARY KEY, id TEXT NOT NULL, run TEXT NOT NULL) STRICT;

@@ -2,7 +2,7 @@ use std::{ops::Range, sync::Arc};
 
 use asyncagent_asgi_local::{
     Run, RunQuery, SortBy, Thread, ThreadQuery,
-    store::{ForeignChanges, Need, NodeId},
+    store::{ForeignChanges, Need, NodeId, tags},
 };
 use asyncagent_core::{JsonMap, Message, ThreadId};
 use rusqlite::{Connection, params};
@@ -13,7 +13,7 @@ use super::{
     rows::{self, all, page},
 };
 
-use crate::rows::narrowing;
+use crate::rows::{COMMON_TAG, narrowing};
 
 /// Past this many changed threads, looking at everything again is cheaper.
 const MAX_FOREIGN: usize = 4096;
@@ -46,7 +46,7 @@ pub fn runs(db: &Connection, query: &RunQuery) -> Result<Vec<Arc<Run>>> {
     page(db, sql, [id.as_str()], window, keep)
 }
 
-/// The threads that the query names by id or by parent, if it does.
+/// The threads that the query names by id, by parent or by a rare tag, if it does.
 fn named(db: &Connection, query: &ThreadQuery) -> Result<Option<Vec<Arc<Thread>>>> {
     match (&query.ids, query.parent()) {
         (Some(ids), _) => ids
@@ -58,7 +58,18 @@ fn named(db: &Connection, query: &ThreadQuery) -> Result<Option<Vec<Arc<Thread>>
         (None, Some(parent)) => {
             all(db, "SELECT thread FROM threads WHERE parent = ?", [parent]).map(Some)
         }
-        (None, None) => Ok(None),
+        (None, None) => {
+            let mut count = db.prepare_cached(
+                "SELECT count(*) FROM (SELECT 1 FROM tags WHERE tag = ? LIMIT ?)",
+            )?;
+            for tag in tags(&query.metadata) {
+                if count.query_row((tag, COMMON_TAG), |row| row.get::<_, usize>(0))? < COMMON_TAG {
+                    let sql = "SELECT threads.thread FROM tags, threads WHERE tag = ? AND n = tags.thread";
+                    return all(db, sql, [tag]).map(Some);
+                }
+            }
+            Ok(None)
+        }
     }
 }
 

@@ -154,6 +154,12 @@ fn write(db: &Connection, n: i64, change: &Change) -> Result<()> {
             params![key(n, position)?, to_string(message)?],
         )?;
     }
+    if let Some(tags) = &change.tags {
+        execute(db, "DELETE FROM tags WHERE thread = ?", [n])?;
+        tags.iter().try_for_each(|tag| {
+            execute(db, "INSERT INTO tags VALUES (?, ?)", [n, *tag]).map(drop)
+        })?;
+    }
     for write in &change.state {
         let sql = "INSERT INTO state VALUES (?1, ?2, ?3, ?4) ON CONFLICT DO UPDATE SET value = ?4";
         execute(db, sql, params![n, write.key, write.entry, to_string(&write.value)?])?;
@@ -175,6 +181,7 @@ fn write(db: &Connection, n: i64, change: &Change) -> Result<()> {
 fn delete(db: &Connection, n: i64) -> Result<()> {
     execute(db, "DELETE FROM messages WHERE key BETWEEN ? AND ?", keys_from(n, 0)?)?;
     execute(db, "DELETE FROM runs WHERE key BETWEEN ? AND ?", keys_from(n, 0)?)?;
+    execute(db, "DELETE FROM tags WHERE thread = ?", [n])?;
     execute(db, "DELETE FROM state WHERE thread = ?", [n])?;
     execute(db, "DELETE FROM threads WHERE n = ?", [n]).map(drop)
 }

@@ -22,9 +22,11 @@ async fn fill(server: Server, supervisors: std::ops::Range<usize>) {
         let tasks = (0..10 * EACH).map(async |n| {
             let (thread, mut run) =
                 (ThreadId::generate(), NewRun::new("echo", [Message::human(text())]));
-            run.new_thread = Some(
-                Lineage::under(&(first + n / EACH).to_string().into(), None).to_metadata("echo"),
-            );
+            let supervisor = (first + n / EACH).to_string();
+            let metadata = run
+                .new_thread
+                .insert(Lineage::under(&supervisor.as_str().into(), None).to_metadata("echo"));
+            metadata.insert("user".into(), supervisor.into());
             server.join(&thread, &server.create_run(&thread, run).await.unwrap().id).await.unwrap();
         });
         join_all(tasks).await;
@@ -53,7 +55,7 @@ async fn measure(kind: &str, store: &str) {
             let searches = [
                 (json!({"metadata": parent, "limit": 1000}), EACH),
                 (json!({"limit": 100}), 100),
-                (json!({"metadata": {"user": "nobody"}}), 0),
+                (json!({"metadata": {"user": parent[Lineage::PARENT]}, "limit": 1000}), EACH),
             ];
             for (times, (query, found)) in times[1..].iter_mut().zip(searches) {
                 assert_eq!(
@@ -87,7 +89,7 @@ async fn measure(kind: &str, store: &str) {
 
 pub async fn run() {
     table(
-        "Store | Finished tasks | Restart | A supervisor's 100 | The latest 100 | By other metadata, no match | Start a queued run",
+        "Store | Finished tasks | Restart | A supervisor's 100 | The latest 100 | A user's 100, by metadata | Start a queued run",
     );
     measure("SQLite", "store.db").await;
     measure("PostgreSQL", &new_database().await).await;

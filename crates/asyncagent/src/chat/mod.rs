@@ -10,7 +10,7 @@ use std::{process::ExitCode, sync::Arc};
 use anyhow::{Result, bail};
 use asyncagent_agent::saved_tasks;
 use asyncagent_asgi_local::{NewRun, Server, Thread};
-use asyncagent_core::{Message, ThreadId};
+use asyncagent_core::{Message, TaskId, ThreadId};
 use asyncagent_middleware::{Conversation, Middleware};
 use input::Input;
 use tokio::sync::mpsc;
@@ -105,7 +105,7 @@ impl Chat {
         if self.interactive {
             (self.view.print)(&format!("Talking to {}. /help lists the commands.", self.agent));
             self.view.recap().await?;
-            self.show_questions().await?;
+            self.show_questions(|_| true).await?;
         }
         loop {
             self.catch_up().await?;
@@ -142,8 +142,8 @@ impl Chat {
         let update = self.view.catch_up().await?;
         self.thread = update.thread;
         update.errors.iter().for_each(|error| self.complain(error));
-        if update.asked {
-            self.show_questions().await?;
+        if !update.askers.is_empty() {
+            self.show_questions(|id| update.askers.contains(id)).await?;
         }
         Ok(())
     }
@@ -155,12 +155,13 @@ impl Chat {
         Ok(Some((subagents, conversation)))
     }
 
-    async fn show_questions(&mut self) -> Result<()> {
+    async fn show_questions(&mut self, wanted: impl Fn(&TaskId) -> bool) -> Result<()> {
         if let Some((subagents, conversation)) = self.conversation().await? {
             subagents
                 .tasks(&conversation)
                 .await
                 .iter()
+                .filter(|task| wanted(&task.record.task_id))
                 .filter_map(tasks::question)
                 .for_each(|line| (self.view.print)(&line));
         }

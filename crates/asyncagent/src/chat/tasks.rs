@@ -39,9 +39,8 @@ pub async fn command(
                 tasks.iter().filter(|task| *task.record.status() == Status::Waiting).collect();
             let (first, after) = rest.split_once(char::is_whitespace).unwrap_or((rest, ""));
             // With one task waiting, a short first word is part of the answer, and not an id.
-            let names_task = waiting.len() > 1
-                || (first.len() >= 8
-                    && tasks.iter().any(|task| task.record.task_id.as_str().contains(first)));
+            let names_task = (waiting.len() > 1 || first.len() >= 8)
+                && tasks.iter().any(|task| task.record.task_id.as_str().contains(first));
             let (id, answer) = if names_task { (first, after.trim()) } else { ("", rest) };
             let task = choose(waiting, id, "waiting")?;
             if answer.is_empty() {

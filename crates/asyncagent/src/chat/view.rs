@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use asyncagent_asgi_local::{RunQuery, Server, Thread};
-use asyncagent_core::{Message, Role, Status, ThreadId, Unanswered};
+use asyncagent_core::{Message, Role, Status, TaskId, ThreadId, Unanswered};
 use asyncagent_middleware::{Names, TaskMetadata, is_notice, is_roster};
 
 use super::input::Printer;
@@ -26,8 +26,8 @@ pub struct View {
 pub struct Update {
     pub thread: Arc<Thread>,
     pub errors: Vec<String>,
-    /// Whether a notice told of a question.
-    pub asked: bool,
+    /// The tasks whose questions a notice told of.
+    pub askers: Vec<TaskId>,
 }
 
 impl View {
@@ -64,12 +64,15 @@ impl View {
 
     pub async fn catch_up(&mut self) -> Result<Update> {
         let thread = self.server.thread(&self.thread_id).await?;
-        let mut asked = false;
+        let mut askers = Vec::new();
         for message in self.server.messages(&thread.id, self.next.0..thread.message_count).await? {
             self.show(&message);
-            asked |= is_notice(&message)
-                && !is_roster(&message)
-                && TaskMetadata::of(&message).iter().any(|task| task.status == Status::Waiting);
+            if is_notice(&message) && !is_roster(&message) {
+                let waiting = TaskMetadata::of(&message)
+                    .into_iter()
+                    .filter(|task| task.status == Status::Waiting);
+                askers.extend(waiting.map(|task| task.task_id));
+            }
         }
         self.stream(&thread);
 
@@ -93,7 +96,7 @@ impl View {
             }
         }
         self.next = (thread.message_count, ended);
-        Ok(Update { thread, errors, asked })
+        Ok(Update { thread, errors, askers })
     }
 
     /// Prints the lines of the reply that are complete, since the prompt is below them.

@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Result, bail};
 use asyncagent_agent::{saved_tasks, saving};
 use asyncagent_asgi_local::Server;
-use asyncagent_core::{Command, Message, ThreadId, Unanswered, Uuid, mend};
+use asyncagent_core::{Command, JsonMap, Launch, Message, ThreadId, Unanswered, Uuid, mend};
 use asyncagent_middleware::{Conversation, Middleware, is_roster};
 
 pub struct Desk {
@@ -69,7 +69,9 @@ impl Desk {
         host: &str,
     ) -> Result<Self> {
         let (id, lock) = choose(store, named, host)?;
-        let thread = server.create_thread_as(&id, Default::default(), true).await?;
+        let purpose = format!("The MCP host {host}, in {}", std::env::current_dir()?.display());
+        let metadata = JsonMap::from_iter([(Launch::DESCRIPTION.into(), purpose.into())]);
+        let thread = server.create_thread_as(&id, metadata, true).await?;
         if thread.run_count > 0 {
             bail!("the conversation `{id}` is a chat: choose another `--thread`");
         }

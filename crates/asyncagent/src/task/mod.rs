@@ -64,7 +64,7 @@ enum Action {
     Cancel { id: String },
     /// Lists the latest tasks.
     List {
-        /// Only those of them with this status.
+        /// Only those with this status.
         #[arg(long, value_parser = ["pending", "running", "waiting", "success", "error", "cancelled", "timeout"], ignore_case = true)]
         status: Option<String>,
         /// How many threads to look at.
@@ -96,6 +96,7 @@ pub async fn run(Options { action, url, header, json }: Options) -> ExitCode {
             Some(ClientError::Unreachable(cause)) => {
                 format!("no server answers at {url} ({cause}). Start one with `asyncagent serve`, or pass --url")
             }
+            Some(missing @ ClientError::NotFound(_)) => format!("{missing}. Give the whole id, as `asyncagent task list` shows it"),
             Some(ClientError::Http { status: 401, .. }) => "the server wants a key: set ASYNCAGENT_API_KEY and ASYNCAGENT_URL, or pass --header".into(),
             _ => format!("{error:#}"),
         });
@@ -176,11 +177,9 @@ async fn act(remote: &Remote, output: &Output, action: Action) -> Result<u8> {
             return Ok(if rows[0].seen.status.is_terminal() { 0 } else { UNFINISHED });
         }
         Action::List { status, limit } => {
-            let mut rows = remote.latest(limit.into()).await?;
-            rows.retain(|row| {
-                status.as_ref().is_none_or(|status| row.seen.status == Status::from_wire(status))
-            });
-            output.table(&rows);
+            output.table(
+                &remote.latest(limit.into(), status.as_deref().map(Status::from_wire)).await?,
+            );
         }
         Action::Wait { ids, any, timeout } => {
             let rows = in_order(check_each(ids.iter().map(|id| remote.row(id)).collect())).await;

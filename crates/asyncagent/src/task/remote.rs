@@ -50,10 +50,11 @@ impl Remote {
         Ok(row)
     }
 
-    pub async fn latest(&self, limit: usize) -> Result<Vec<Row>> {
+    pub async fn latest(&self, limit: usize, status: Option<Status>) -> Result<Vec<Row>> {
         let mut rows: Vec<_> =
-            self.directory.latest(limit).await?.into_iter().map(unseen).collect();
+            self.directory.latest(limit, status.as_ref()).await?.into_iter().map(unseen).collect();
         self.refresh(&mut rows).await?;
+        rows.retain(|row| status.as_ref().is_none_or(|status| row.seen.status == *status));
         Ok(rows)
     }
 
