@@ -155,16 +155,6 @@ impl RunContext {
         self.0.engine.events.touch(self.thread_id(), None);
     }
 
-    /// Saves the text that was streamed and never became a message, as partial output.
-    pub(crate) async fn save_draft(&self) -> Result<(), ServerError> {
-        let position = self.0.message_count.load(Ordering::Relaxed);
-        let draft = self.0.worker.draft.lock().take();
-        let Some(message) = draft.and_then(|draft| draft.into_message(position)) else {
-            return Ok(());
-        };
-        self.save(message).await
-    }
-
     /// Asks a person: `let answer = run.ask("Which branch?")?;`.
     ///
     /// The first time, this returns an error that ends the run as `waiting`. Once there is an

@@ -46,7 +46,7 @@ pub struct NewRun {
     pub answer: Option<Answer>,
     /// Strategy, context, timeout and so on.
     pub settings: RunSettings,
-    /// Take the context, timeout and webhook that `settings` leaves unset from the thread's latest
+    /// Take the context, timeout and webhook that `settings` leaves unset from the thread's newest
     /// run. An answer always does.
     pub keeps_settings: bool,
     /// If the thread doesn't exist, create it with this metadata.

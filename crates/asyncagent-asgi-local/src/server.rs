@@ -13,7 +13,7 @@ use tokio::time::timeout;
 use crate::{
     Changes, Cursor, Draft, Graph, LocalClient, NewRun, Run, RunQuery, ServerBuilder, ServerError,
     Step, Subscription, Thread, ThreadQuery,
-    engine::{Engine, hosted::Hosted, worker::Worker},
+    engine::{Engine, hosted::Hosted, outlast_store, worker::Worker},
     store::{Change, Exit, Op, StoreError},
 };
 
@@ -94,10 +94,7 @@ impl Server {
         run_id: Option<&RunId>,
         rollback: bool,
     ) -> Result<Change> {
-        let draft = self
-            .engine
-            .worker(id)
-            .and_then(|worker| worker.run_id.clone().zip(worker.draft.lock().clone()));
+        let draft = self.engine.worker(id).and_then(|worker| worker.draft_of_run());
         self.write_and_stop(id, Op::Cancel { run_id: run_id.cloned(), rollback, draft }).await
     }
 
@@ -134,16 +131,23 @@ impl Server {
         }
         self.cancel_thread(id).await?;
         let state = self.engine.store.state(id).await?;
-        self.write_and_stop(id, delete).await?;
-        // Also those whose launch was cut off, which the state doesn't have.
-        let children = self.search(&ThreadQuery::children_of(id)).await?;
-        let live = children.iter().filter(|child| child.is_live());
-        join_all(live.map(|child| self.cancel_thread(&child.id))).await;
-        if let Some(hosted) = thread.latest().and_then(|run| self.engine.graph(&run.graph_id).ok())
-        {
-            hosted.graph.clean_up(id, state).await;
-        }
-        Ok(())
+        let (server, id) = (self.clone(), id.clone());
+        // Once the thread is gone nobody can ask again, so this goes on if its caller is dropped.
+        let finish = tokio::spawn(async move {
+            server.write_and_stop(&id, delete).await?;
+            // Also those whose launch was cut off, which the state doesn't have.
+            let children = ThreadQuery::children_of(&id);
+            let children = outlast_store(|| server.search(&children)).await?;
+            let live = children.iter().filter(|child| child.is_live());
+            join_all(live.map(|child| outlast_store(|| server.cancel_thread(&child.id)))).await;
+            if let Some(hosted) =
+                thread.latest().and_then(|run| server.engine.graph(&run.graph_id).ok())
+            {
+                hosted.graph.clean_up(&id, state).await;
+            }
+            Ok(())
+        });
+        finish.await.unwrap_or(Err(ServerError::Stopped))
     }
 
     /// Deletes the threads that have been at rest for this long, and says how many. A thread

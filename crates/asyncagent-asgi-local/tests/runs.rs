@@ -252,3 +252,14 @@ async fn streamed_text_outlasts_a_cancel_and_a_failure_but_not_a_rollback() {
         assert_eq!(texts(&server, &run).await, ["go", "half"][..kept], "{way}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn kept_settings_are_those_of_the_run_just_before() {
+    let server = server_with(Server::builder()).await;
+    let thread_id = start(&server, say("worker", "sleep: 5")).await.thread_id.clone();
+    let (mut queued, mut follow_up) = (say("worker", "b"), say("worker", "c"));
+    (queued.settings.timeout, follow_up.keeps_settings) = (Some(Duration::from_secs(7)), true);
+    server.create_run(&thread_id, queued).await.unwrap();
+    let run = server.create_run(&thread_id, follow_up).await.unwrap();
+    assert_eq!(run.settings.timeout, Some(Duration::from_secs(7)));
+}

@@ -104,12 +104,15 @@ impl<'a> Turn<'a> {
             let calls = &calls;
             // A cancel that was never saved may have dropped follow-ups that still look queued.
             let cancels = calls.iter().filter(|call| turn.tool(call) == Some(Tool::Cancel) && turn.conversation.may_have_run(call));
-            let _pauses: Vec<_> = cancels.filter_map(|call| Some(turn.track(&turn.record(turn.target(call)?.as_str())?).pause())).collect();
+            let mut pauses: Vec<_> = cancels.filter_map(|call| Some(turn.track(&turn.record(turn.target(call)?.as_str())?).pause())).collect();
             // Listing and waiting touch every task, so nothing runs beside them.
             let is_barrier = |place: &usize| matches!(turn.tool(&calls[*place]), Some(Tool::List | Tool::Wait));
             let places: Vec<usize> = (0..calls.len()).collect();
             let stages: Vec<_> = places.chunk_by(|a, b| !is_barrier(a) && !is_barrier(b)).collect();
             for stage in stages {
+                if !calls[stage[0]..].iter().any(|call| matches!(turn.tool(call), Some(Tool::Cancel | Tool::Update))) {
+                    pauses.clear();
+                }
                 let mut lanes: Vec<Vec<usize>> = Vec::new();
                 let mut lane_of = HashMap::new();
                 for &place in stage {

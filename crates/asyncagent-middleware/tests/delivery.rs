@@ -174,3 +174,36 @@ async fn state_outlives_the_configuration_and_the_servers_record() {
     assert_says(host.update(&lost, "hello?").await, "no record");
     assert_eq!(host.on("cancel", &kept).await["status"], "cancelled");
 }
+
+#[tokio::test]
+async fn a_run_whose_follow_up_another_process_queued_still_delivers_its_result() {
+    let folder = tempfile::tempdir().unwrap();
+    let boot = async || {
+        let store =
+            asyncagent_store::SqliteStore::open(folder.path().join("store.db")).await.unwrap();
+        local::Server::builder().store(store).start().await.unwrap()
+    };
+    let (here, there, gate) = (boot().await, boot().await, tokio::sync::watch::Sender::new(false));
+    for server in [&here, &there] {
+        let opened = gate.subscribe();
+        server.register("worker", move |run: local::RunContext| {
+            let mut opened = opened.clone();
+            async move {
+                opened.wait_for(|open| *open).await?;
+                Ok(run.text())
+            }
+        });
+    }
+    let host = |server| Host::new(server, worker().with_update_strategy(UpdateStrategy::Enqueue));
+    let mut first = host(&here);
+    let id = first.start("one").await;
+    let mut second = first.restarted(host(&there));
+    second.update(&id, "two").await;
+    let mut back = second.restarted(host(&here));
+    back.notices().await;
+    gate.send_replace(true);
+    let told = back.drain().await;
+    ["<result>one</result>", "<result>two</result>"]
+        .iter()
+        .for_each(|result| assert_says(&told, result));
+}

@@ -17,20 +17,23 @@ const text = find("textarea", composer);
 
 /** The open thread, and the range of its messages in the transcript. */
 let shown = { id: "", run: "", from: 0, to: 0 };
-/** What was typed for each thread and not sent. @type {Map<string, string>} */
+/** What was typed for each thread and not sent. @type {Map<string, {words: string, answering: api.Question?}>} */
 const unsent = new Map();
 /** The question that was open when the person began to type, which their answer is for. @type {api.Question?} */
 let answering = null;
+
+/** The question on show, and since when. @type {{id?: string, since: number}} */
+let asked = { since: 0 };
 
 export const openId = () => shown.id;
 
 /** @param {string} id The thread to show, or nothing. */
 export function open(id) {
-  if (text.value) unsent.set(shown.id, text.value);
+  if (text.value) unsent.set(shown.id, { words: text.value, answering });
   else unsent.delete(shown.id);
-  text.value = unsent.get(id) ?? "";
+  text.value = unsent.get(id)?.words ?? "";
   shown = { id, run: "", from: 0, to: 0 };
-  answering = null;
+  answering = unsent.get(id)?.answering ?? null;
   transcript.replaceChildren();
   find("#queued").replaceChildren();
   setText(find("#draft"), "");
@@ -70,6 +73,9 @@ export function draw() {
   find("#cancel").hidden = !(isWorking(task) || question);
   composer.hidden = !run;
   if (!text.value) answering = question ?? null;
+  if (question?.id !== asked.id) asked = { id: question?.id, since: performance.now() };
+  // The second half of a double click must not approve the next call.
+  /** @type {HTMLButtonElement} */ (find("#approve")).disabled = performance.now() - asked.since < 500;
   const [steers, decides] = [isWorking(task) && !answering, isApproval(answering)];
   find("#queue").hidden = !steers;
   find("#send").hidden = decides;
@@ -183,7 +189,7 @@ export function listen(changed) {
       if (view === shown && text.value === words) text.value = "";
       if (document.activeElement !== text) scroll.focus();
     });
-  find("#approve").addEventListener("click", () => submit(() => answer("yes")));
+  find("#approve").addEventListener("click", ({ detail }) => detail < 2 && submit(() => answer("yes")));
   find("#refuse").addEventListener("click", () => submit((words) => answer(`No. ${words}`.trim())));
   find("#earlier").addEventListener("click", () => act(showEarlier));
   find("#cancel").addEventListener("click", () => {

@@ -24,7 +24,12 @@ fn supervisor(model_lines: &str) -> String {
 async fn stumble(model: &MockServer) {
     let busy =
         ResponseTemplate::new(429).insert_header("retry-after", "0").set_body_string("PRIVATE");
-    Mock::given(any()).respond_with(busy).up_to_n_times(1).with_priority(1).mount(model).await;
+    Mock::given(path("/v1/chat/completions"))
+        .respond_with(busy)
+        .up_to_n_times(1)
+        .with_priority(1)
+        .mount(model)
+        .await;
 }
 
 #[tokio::test]

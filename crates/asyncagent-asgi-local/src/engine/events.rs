@@ -83,7 +83,7 @@ impl Events {
     /// `thread` is the thread as it is now, if that is at hand.
     pub fn touch(&self, thread_id: &ThreadId, thread: Option<&Arc<Thread>>) {
         if let Some(subscribers) = self.threads.lock().get(thread_id) {
-            subscribers.send_modify(|hint| *hint = thread.cloned().or(hint.take()));
+            subscribers.send_replace(thread.cloned());
         }
     }
 

@@ -26,8 +26,6 @@ pub async fn follow_forever(engine: Weak<Engine>, store: Arc<dyn Store>) {
         for thread_id in &thread_ids {
             let thread = threads.get(thread_id);
             engine.causes.drop_spent(thread_id, thread.map(|thread| &**thread));
-            let runs = thread.iter().flat_map(|thread| thread.last.iter().chain(&thread.current));
-            engine.events.publish(thread_id, thread, runs);
             if let Some((graph_id, need)) = thread.and_then(|thread| thread.unmet_need())
                 && let Ok(hosted) = engine.graph(graph_id)
             {
@@ -49,15 +47,16 @@ fn changed(engine: &Engine, changes: &ForeignChanges) -> Vec<ThreadId> {
 }
 
 async fn check_workers_after_commit(engine: Arc<Engine>, changes: ForeignChanges) {
-    drop(engine.committing.lock().await);
+    let between_commits = engine.committing.lock().await;
     let mut thread_ids = changed(&engine, &changes);
     thread_ids.retain(|thread_id| engine.worker(thread_id).is_some());
+    drop(between_commits);
     if !thread_ids.is_empty() {
         engine.draining.run_until_cancelled(check_workers(&engine, &thread_ids)).await;
     }
 }
 
-/// Reads the threads, and stops the workers that no longer own theirs.
+/// Reads the threads, stops the workers that no longer own theirs, and tells subscribers.
 async fn check_workers(
     engine: &Engine,
     thread_ids: &[ThreadId],
@@ -73,6 +72,11 @@ async fn check_workers(
         worker.stop_unless_owned_by(
             threads.get(thread_id).and_then(|thread| Some(thread.claim?.owner)),
         );
+    }
+    for thread_id in thread_ids {
+        let thread = threads.get(thread_id);
+        let runs = thread.iter().flat_map(|thread| thread.last.iter().chain(&thread.current));
+        engine.events.publish(thread_id, thread, runs);
     }
     Ok(threads)
 }

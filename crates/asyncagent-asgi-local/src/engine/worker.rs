@@ -60,6 +60,10 @@ pub struct Worker {
 }
 
 impl Worker {
+    pub fn draft_of_run(&self) -> Option<(RunId, Draft)> {
+        self.run_id.clone().zip(self.draft.lock().clone())
+    }
+
     pub fn stop_unless_owned_by(&self, owner: Option<Owner>) {
         if owner != Some(self.owner) {
             self.stop.cancel();
@@ -108,7 +112,7 @@ pub fn spawn(engine: &Arc<Engine>, thread: Arc<Thread>, appended: &[Message], of
         // The graph's destructors run in here too, and may panic.
         let outcome = AssertUnwindSafe(worker.stop.run_until_cancelled(work)).catch_unwind().await;
         worker.stop.cancel();
-        if !matches!(outcome, Ok(Some(Ok(())))) {
+        if matches!(outcome, Ok(Some(Err(_))) | Err(_)) {
             // Someone may have taken this worker as a sign that its run was still going.
             engine.events.touch(&thread.id, None);
         }
@@ -149,14 +153,16 @@ async fn work(
         return Err(ServerError::Stopped);
     }
     report::ending(&ending);
-    let finish = || Op::Finish { owner: worker.owner, ending: ending.clone() };
+    let is_cut_short = matches!(ending, Ending::Error(_) | Ending::Timeout);
+    let draft = || is_cut_short.then(|| worker.draft_of_run()).flatten();
+    let finish = || Op::Finish { owner: worker.owner, ending: ending.clone(), draft: draft() };
     outlast_store(|| engine.submit(&thread.id, finish(), None)).await.map(drop)
 }
 
 async fn run_graph(hosted: &Hosted, run: &Run, context: RunContext) -> Ending {
     // A timeout drops the graph, whose destructors may panic too.
     let work = without_panic(async {
-        let work = hosted.graph.run(context.clone());
+        let work = hosted.graph.run(context);
         match run.deadline() {
             None => work.await.map(Some),
             Some(deadline) => {
@@ -166,15 +172,8 @@ async fn run_graph(hosted: &Hosted, run: &Run, context: RunContext) -> Ending {
     });
     match work.await {
         Ok(Some(step)) => Ending::Success(step),
-        Ok(None) => {
-            // If the run was replaced meanwhile, its ending is refused as well.
-            let _ = Box::pin(context.save_draft()).await;
-            Ending::Timeout
-        }
-        Err(GraphError(Interruption::Failed(text))) => {
-            let _ = Box::pin(context.save_draft()).await;
-            Ending::Error(text)
-        }
+        Ok(None) => Ending::Timeout,
+        Err(GraphError(Interruption::Failed(text))) => Ending::Error(text),
         Err(GraphError(Interruption::Asked(question))) => Ending::Question(question),
     }
 }

@@ -146,7 +146,9 @@ async fn contents_come_back_unchanged(store: &impl Store) {
         .with_state("k", odd, json!(odd))
         .with_state("k", "deep", deep.clone());
     let thread =
-        apply(store, &id, Op::Finish { owner, ending: Ending::Success(step) }).await.thread;
+        apply(store, &id, Op::Finish { draft: None, owner, ending: Ending::Success(step) })
+            .await
+            .thread;
 
     assert_eq!(store.thread(&id).await.unwrap(), thread);
     assert_eq!(

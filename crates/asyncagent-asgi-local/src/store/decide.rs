@@ -71,8 +71,9 @@ pub fn decide(id: &ThreadId, facts: Facts, op: Op, now: Timestamp) -> Result<Cha
         }
         Op::Append { .. } if thread.need().is_some() => return Err(ServerError::Busy),
         Op::Append { step } => edit.save(step),
-        Op::Finish { owner, ending } => {
+        Op::Finish { owner, ending, draft } => {
             held_by(owner)?;
+            edit.keep_draft(draft);
             edit.finish(ending);
         }
         Op::Wake { owner, fresh_id, worker } => {
@@ -199,9 +200,8 @@ impl Edit {
             open_before: Default::default(),
             irreversible: false,
         };
-        if let Some(before) =
-            self.thread.latest().filter(|_| new.keeps_settings || new.answer.is_some())
-        {
+        let newest = self.thread.queue.last().map(|(run, _)| run).or(self.thread.latest());
+        if let Some(before) = newest.filter(|_| new.keeps_settings || new.answer.is_some()) {
             keep_settings(Arc::make_mut(&mut run.settings), &before.settings);
         }
         if let Some(answer) = new.answer {

@@ -90,8 +90,8 @@ pub enum Op {
     Save { owner: Owner, write: u64, step: Step },
     /// Saves a step on a thread that has no run, for a conversation whose model is elsewhere.
     Append { step: Step },
-    /// Ends the worker's run.
-    Finish { owner: Owner, ending: Ending },
+    /// Ends the worker's run. `draft` is kept as its partial output.
+    Finish { owner: Owner, ending: Ending, draft: Option<(RunId, Draft)> },
     /// Ends the worker's standby with a run that has no input.
     Wake { owner: Owner, fresh_id: RunId, worker: Option<Owner> },
     /// Takes it from a worker that is gone.

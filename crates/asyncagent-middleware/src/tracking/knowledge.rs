@@ -116,12 +116,17 @@ impl Knowledge {
         });
         let probe = move |(place, run): (usize, &RunRecord)| {
             let task = snapshot.record.reference(run.run_id.as_ref()?);
+            let followed = Some(place) != last_sent;
+            // An in-process batch may not know yet of a follow-up that another node took.
+            let is_remote = matches!(snapshot.record.location, Location::Remote { .. });
             Some(Probe {
                 task,
-                exact: also == Some(run.key) || !run.status.is_working(),
+                exact: also == Some(run.key)
+                    || !run.status.is_working()
+                    || (followed && !is_remote),
                 key: run.key,
                 order,
-                followed: Some(place) != last_sent,
+                followed,
             })
         };
         runs.filter_map(probe)

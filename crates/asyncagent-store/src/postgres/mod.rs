@@ -221,8 +221,8 @@ impl Store for PostgresStore {
     }
 
     async fn abandoned(&self) -> Result<Vec<Arc<Thread>>, StoreError> {
-        // After an outage every lease looks expired, so nodes get one to renew in. A node that
-        // was there knows that from its own renewals, and a new one from the database's start.
+        // After an outage every lease looks expired, so nodes get one to renew in. This node
+        // knows that there was none from its own renewals.
         let sql = "WITH RECURSIVE holders (node) AS (
                        SELECT (SELECT claimed_by FROM asyncagent_threads WHERE claimed_by IS NOT NULL ORDER BY 1 LIMIT 1)
                        UNION ALL
@@ -231,11 +231,10 @@ impl Store for PostgresStore {
                    SELECT thread FROM asyncagent_threads WHERE claimed_by = ANY(ARRAY(
                        SELECT node FROM holders WHERE node != $1 AND NOT EXISTS (
                            SELECT FROM asyncagent_nodes WHERE id = node AND NOT closed
-                           AND ($3 OR greatest(expires, pg_postmaster_start_time() + make_interval(secs => $2)) > clock_timestamp()))))";
-        let (node, lease) = (&self.node.as_bytes()[..], self.lease.as_secs_f64());
+                           AND ($2 OR expires > clock_timestamp()))))";
+        let node = &self.node.as_bytes()[..];
         let lenient = !self.presence.is_steady(self.lease);
-        let threads =
-            self.database.values(sql, &[&node, &lease, &lenient]).await.map_err(failure)?;
+        let threads = self.database.values(sql, &[&node, &lenient]).await.map_err(failure)?;
         // The query itself may have sat out the outage.
         Ok(if lenient || self.presence.is_steady(self.lease) { threads } else { Vec::new() })
     }

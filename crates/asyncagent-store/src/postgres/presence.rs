@@ -34,7 +34,7 @@ pub fn news(node: NodeId, threads: &BTreeSet<ThreadId>) -> Vec<String> {
 pub struct Presence {
     changes: Mutex<Option<ForeignChanges>>,
     arrived: Notify,
-    /// When the lease was last renewed, and when a renewal last came late.
+    /// When the lease was last renewed, and when a renewal last came first or late.
     renewed: Mutex<(Option<Instant>, Option<Instant>)>,
     doubted: Mutex<Option<Instant>>,
     /// What this node hosts, which goes out with each renewal.
@@ -54,7 +54,7 @@ impl Presence {
 
     pub fn renew(&self, lease: Duration) {
         let (renewed, late) = &mut *self.renewed.lock();
-        if renewed.replace(Instant::now()).is_some_and(|before| before.elapsed() > lease / 2) {
+        if renewed.replace(Instant::now()).is_none_or(|before| before.elapsed() > lease / 2) {
             *late = *renewed;
         }
     }
