@@ -97,7 +97,7 @@ impl Server {
         }
         let node = self.start(folder.path(), &database, workers).await;
         sleep(Duration::from_secs(2)).await;
-        let idle_kilobytes = node[0].kilobytes();
+        let (idle_kilobytes, own_kilobytes) = (node[0].kilobytes(), node[0].own_kilobytes());
         let (_, alone) = drive(&node, 1, 2).await;
         let task_kilobytes = memory_for_each(&node[0], running, &body).await;
         drop(node);
@@ -117,10 +117,11 @@ impl Server {
         }
         let workers = if best.0 > 0 { format!(" ({} workers)", best.0) } else { String::new() };
         row!(
-            "{} | {rate:.0} | {}{workers} | {alone:.2?} | {:.1} MB | {task_kilobytes:.1} kB | {:.1?}",
+            "{} | {rate:.0} | {}{workers} | {alone:.2?} | {:.1} MB ({:.1}) | {task_kilobytes:.1} kB | {:.1?}",
             self.name(),
             best.1,
             idle_kilobytes / 1024.0,
+            own_kilobytes / 1024.0,
             median(start_ups.split_off(1)),
         );
         Figures { rate, alone, idle_kilobytes, task_kilobytes }
@@ -164,7 +165,7 @@ async fn cancel_across(mut owner: Connection, mut other: Connection) -> Duration
 
 pub async fn run() {
     table(
-        "Server | Tasks a second | Connections | One task alone | Idle memory | Each running task | Start-up",
+        "Server | Tasks a second | Connections | One task alone | Idle memory (its own) | Each running task | Start-up",
     );
     let memory = Server::Memory.measure().await;
     let sqlite = Server::Sqlite.measure().await;

@@ -61,11 +61,19 @@ pub fn python(script: &str) -> Command {
     command
 }
 
+pub async fn connect_to_database(url: &str) -> tokio_postgres::Client {
+    let (client, connection) = tokio_postgres::connect(url, tokio_postgres::NoTls).await.unwrap();
+    tokio::spawn(connection);
+    client
+}
+
 pub async fn new_database() -> String {
     let (url, name) = (variable("INTEROP_POSTGRES_URL"), format!("bench{}", fastrand::u32(..)));
-    let (client, connection) = tokio_postgres::connect(&url, tokio_postgres::NoTls).await.unwrap();
-    tokio::spawn(connection);
-    client.batch_execute(&format!("CREATE DATABASE {name}")).await.unwrap();
+    connect_to_database(&url)
+        .await
+        .batch_execute(&format!("CREATE DATABASE {name}"))
+        .await
+        .unwrap();
     format!("{url}/{name}")
 }
 
@@ -116,8 +124,17 @@ impl Process {
 
     /// Its resident memory.
     pub fn kilobytes(&self) -> f64 {
+        self.status("VmRSS")
+    }
+
+    /// The part of that which isn't a copy of a file, such as its program.
+    pub fn own_kilobytes(&self) -> f64 {
+        self.status("RssAnon")
+    }
+
+    fn status(&self, name: &str) -> f64 {
         let status = fs::read_to_string(self.file("status")).unwrap();
-        let line = status.lines().find(|line| line.starts_with("VmRSS")).unwrap();
+        let line = status.lines().find(|line| line.starts_with(name)).unwrap();
         line.split_whitespace().nth(1).unwrap().parse().unwrap()
     }
 

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use crate::{
     connection::{Ids, saying},
     median,
-    process::{Process, new_database, project},
+    process::{Process, connect_to_database, new_database, project},
     row, table, text, timed,
     tools::with_graphs,
 };
@@ -17,7 +17,7 @@ use crate::{
 /// The tasks of one supervisor.
 const EACH: usize = 100;
 
-async fn fill(server: Server, supervisors: std::ops::Range<usize>) {
+async fn fill(server: &Server, supervisors: std::ops::Range<usize>) {
     for first in supervisors.step_by(10) {
         let tasks = (0..10 * EACH).map(async |n| {
             let (thread, mut run) =
@@ -31,7 +31,6 @@ async fn fill(server: Server, supervisors: std::ops::Range<usize>) {
         });
         join_all(tasks).await;
     }
-    server.shutdown().await;
 }
 
 async fn measure(kind: &str, store: &str) {
@@ -43,7 +42,9 @@ async fn measure(kind: &str, store: &str) {
             }
             _ => Server::builder().store(PostgresStore::open(store).await.unwrap()),
         };
-        fill(with_graphs(builder.start().await.unwrap()), filled..supervisors).await;
+        let server = with_graphs(builder.start().await.unwrap());
+        fill(&server, filled..supervisors).await;
+        server.shutdown().await;
         filled = supervisors;
 
         let mut times = [const { Vec::new() }; 5];
@@ -87,7 +88,39 @@ async fn measure(kind: &str, store: &str) {
     }
 }
 
+/// The seconds of CPU that PostgreSQL's processes have had, and the database's bytes.
+async fn spent(database: &tokio_postgres::Client) -> [f64; 2] {
+    let processes = database.query("SELECT pid FROM pg_stat_activity", &[]).await.unwrap();
+    let nanoseconds = processes.iter().filter_map(|row| {
+        let times =
+            std::fs::read_to_string(format!("/proc/{}/schedstat", row.get::<_, i32>(0))).ok()?;
+        times.split(' ').next()?.parse::<f64>().ok()
+    });
+    let size =
+        database.query_one("SELECT pg_database_size(current_database())", &[]).await.unwrap();
+    [nanoseconds.sum::<f64>() / 1e9, size.get::<_, i64>(0) as f64]
+}
+
+async fn cost_to_postgres() {
+    const SUPERVISORS: usize = 1_000;
+    let url = new_database().await;
+    let store = PostgresStore::open(&url).await.unwrap();
+    let (server, database) = (
+        with_graphs(Server::builder().store(store).start().await.unwrap()),
+        connect_to_database(&url).await,
+    );
+    let before = spent(&database).await;
+    fill(&server, 0..SUPERVISORS).await;
+    let after = spent(&database).await;
+    let [seconds, bytes] = [0, 1].map(|n| (after[n] - before[n]) / (SUPERVISORS * EACH) as f64);
+    table("What a task costs PostgreSQL |");
+    row!("CPU time | {:.2} ms", seconds * 1e3);
+    row!("Disk, before a vacuum | {:.1} kB", bytes / 1e3);
+    server.shutdown().await;
+}
+
 pub async fn run() {
+    cost_to_postgres().await;
     table(
         "Store | Finished tasks | Restart | A supervisor's 100 | The latest 100 | A user's 100, by metadata | Start a queued run",
     );
