@@ -74,6 +74,7 @@ impl ServerBuilder {
     pub(crate) fn spawn(self) -> Server {
         let (requests, inbox) = mpsc::unbounded_channel();
         let engine = Arc::new(Engine {
+            runtime: tokio::runtime::Handle::current(),
             store: self.store,
             graphs: Default::default(),
             slots: Arc::new(hosted::semaphore(self.max_concurrent)),
@@ -82,6 +83,7 @@ impl ServerBuilder {
             causes: Default::default(),
             on_run_span: self.on_run_span,
             committing: Default::default(),
+            writing: Default::default(),
             events: Arc::new(Events::new()),
             requests,
             dispatch: Arc::default(),

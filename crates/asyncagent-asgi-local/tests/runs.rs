@@ -11,7 +11,7 @@ use std::{
 };
 
 use asyncagent_asgi_local::{store::conformance::behave, *};
-use asyncagent_core::{Message, Status};
+use asyncagent_core::Status;
 use common::*;
 use parking_lot::Mutex;
 use tracing::{Instrument, span};
@@ -148,14 +148,6 @@ async fn a_timeout_keeps_the_text_that_was_being_streamed() {
     let run = start(&server, run).await;
     let seen = server.observe(&*ended(&server, &run).await).await.unwrap();
     assert_eq!((seen.status, seen.result), (Status::Timeout, Some("half a thou".into())));
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_run_starts_even_if_its_creator_is_dropped() {
-    let (server, thread) = (server_with(Server::builder()).await, "t".into());
-    assert!(futures::poll!(Box::pin(server.create_run(&thread, say("worker", "hi")))).is_pending());
-    pass(1).await;
-    assert_eq!(server.messages(&thread, 1..2).await.unwrap(), [Message::ai("hi")]);
 }
 
 #[tokio::test(start_paused = true)]

@@ -58,7 +58,7 @@ async fn a_replayed_launch_finds_its_task_and_equal_calls_never_share_one() {
 async fn a_launch_that_the_user_interrupted_is_still_tracked() {
     let mut host = Host::new(&server().await, worker());
     host.decide(&[("start", json!({"description": "sleep: 5"}))]);
-    assert!(host.subagents.run_tools(&host.conversation).now_or_never().is_none());
+    let _never_applied = host.subagents.run_tools(&host.conversation).now_or_never();
     host.conversation.push(Message::human("Stop, something else."));
     assert_says(host.notices().await, "still live");
     assert_says(host.drain().await, "<result>sleep: 5</result>");

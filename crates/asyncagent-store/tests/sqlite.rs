@@ -130,3 +130,18 @@ async fn a_cancel_reaches_the_other_server_and_a_death_hands_its_runs_over() {
     let orphan = second.join(&orphan.thread_id, &orphan.id).await.unwrap();
     assert_eq!((&orphan.status, orphan.attempt), (&Status::Success, 2));
 }
+
+#[tokio::test]
+async fn a_run_starts_even_if_its_creator_is_dropped() {
+    let folder = tempfile::tempdir().unwrap();
+    let store = SqliteStore::open(folder.path().join("store.db")).await.unwrap();
+    let server = Server::builder().store(store).start().await.unwrap();
+    server.register("worker", conformance::behave);
+    let (thread, mut run) =
+        ("t".into(), NewRun::new("worker", [Message::human("hi")]).creating_thread());
+    let id = run.id.insert("r".into()).clone();
+    assert!(futures::poll!(Box::pin(server.create_run(&thread, run))).is_pending());
+    // Writes go in order, so after this one the run is there.
+    server.create_thread(Default::default()).await.unwrap();
+    assert_eq!(server.join(&thread, &id).await.unwrap().status, Status::Success);
+}

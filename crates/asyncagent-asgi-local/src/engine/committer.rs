@@ -29,14 +29,25 @@ pub struct Request {
 impl Engine {
     /// Queues an operation at once. It is carried out even if the future is dropped.
     pub fn submit(
-        &self,
+        self: &Arc<Self>,
         thread_id: &ThreadId,
         op: Op,
         offer: Option<Offer>,
     ) -> impl Future<Output = Result<Change, ServerError>> + use<> {
         let (reply, outcome) = oneshot::channel();
-        // A closed channel drops `reply`, which is reported below.
-        let _ = self.requests.send(Request { thread_id: thread_id.clone(), op, offer, reply });
+        // Dropping `reply`, as a closed channel does too, is reported below.
+        match self.store.immediate() {
+            Some(_) if self.stopped.is_cancelled() => {}
+            // Handing it to the committer would cost more than the write.
+            Some(store) => {
+                let _in_order = self.writing.lock();
+                let outcome = store.commit_one(thread_id.clone(), op, clock::now());
+                let _ = reply.send(follow_up(self, thread_id, outcome, offer));
+            }
+            None => {
+                drop(self.requests.send(Request { thread_id: thread_id.clone(), op, offer, reply }))
+            }
+        }
         async { outcome.await.unwrap_or(Err(ServerError::Stopped)) }
     }
 }
@@ -57,18 +68,27 @@ pub async fn commit_forever(engine: Weak<Engine>, mut requests: mpsc::UnboundedR
             Err(error) => vec![Err(error.into()); rest.len()],
         };
         for ((thread_id, offer, reply), outcome) in rest.into_iter().zip(outcomes) {
-            match (&outcome, offer) {
-                (Ok(change @ Change { dirty: true, .. }), offer) => {
-                    carry_out(&engine, &thread_id, change, offer)
-                }
-                (Err(ServerError::Store(error)), Some(offer)) if error.in_doubt => {
-                    take_back(&engine, thread_id, offer.owner)
-                }
-                _ => {}
-            }
-            let _ = reply.send(outcome);
+            let _ = reply.send(follow_up(&engine, &thread_id, outcome, offer));
         }
     }
+}
+
+fn follow_up(
+    engine: &Arc<Engine>,
+    thread_id: &ThreadId,
+    outcome: Result<Change, ServerError>,
+    offer: Option<Offer>,
+) -> Result<Change, ServerError> {
+    match (&outcome, offer) {
+        (Ok(change @ Change { dirty: true, .. }), offer) => {
+            carry_out(engine, thread_id, change, offer)
+        }
+        (Err(ServerError::Store(error)), Some(offer)) if error.in_doubt => {
+            take_back(engine, thread_id.clone(), offer.owner)
+        }
+        _ => {}
+    }
+    outcome
 }
 
 /// A claim that may have been stored has no worker, and nobody else would take it from a live node.

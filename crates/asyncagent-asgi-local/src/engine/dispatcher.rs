@@ -38,7 +38,11 @@ pub async fn dispatch_forever(engine: Weak<Engine>, wanted: Arc<Notify>) {
     }
 }
 
-async fn dispatch(engine: &Engine, hosted: &Arc<Hosted>, need: Need) -> Result<(), ServerError> {
+async fn dispatch(
+    engine: &Arc<Engine>,
+    hosted: &Arc<Hosted>,
+    need: Need,
+) -> Result<(), ServerError> {
     let backlog = hosted.backlog(need);
     let room = match need {
         Need::Standby => BATCH,

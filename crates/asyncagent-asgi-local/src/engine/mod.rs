@@ -1,7 +1,7 @@
 //! The machinery around the rules.
 //!
-//! Every write goes through one task, the committer, which batches it, and then starts and stops
-//! workers to match what was stored. The dispatcher finds threads that still need a worker.
+//! Every write goes through the committer, which batches it, and then starts and stops workers
+//! to match what was stored. The dispatcher finds threads that still need a worker.
 
 pub mod causes;
 pub mod committer;
@@ -38,6 +38,8 @@ use crate::{
 pub type SpanHook = dyn Fn(&tracing::Span, &TraceHeaders) -> TraceHeaders + Send + Sync;
 
 pub struct Engine {
+    /// Where graphs run, whichever runtime their callers are on.
+    pub runtime: tokio::runtime::Handle,
     pub store: Arc<dyn Store>,
     pub graphs: RwLock<HashMap<Arc<str>, Arc<Hosted>>>,
     pub slots: Arc<Semaphore>,
@@ -47,6 +49,8 @@ pub struct Engine {
     pub on_run_span: Option<Box<SpanHook>>,
     /// Held from the start of a commit until its effects are carried out.
     pub committing: tokio::sync::Mutex<()>,
+    /// The same for a store that commits at once.
+    pub writing: Mutex<()>,
     pub events: Arc<Events>,
     pub requests: mpsc::UnboundedSender<Request>,
     pub dispatch: Arc<Notify>,

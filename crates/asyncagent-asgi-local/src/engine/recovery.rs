@@ -24,7 +24,7 @@ use crate::{
 };
 
 /// Releases the threads of nodes that are gone.
-pub async fn release_abandoned(engine: &Engine) -> Result<(), ServerError> {
+pub async fn release_abandoned(engine: &Arc<Engine>) -> Result<(), ServerError> {
     let threads = engine.store.abandoned().await?;
     let claims = || threads.iter().filter_map(|thread| Some((thread, thread.claim?.owner)));
     let is_suspect = |thread: &Thread| matches!(thread.need(), Some((_, Need::Suspect)));
@@ -55,7 +55,7 @@ pub async fn try_suspects_forever(engine: Weak<Engine>, wanted: Arc<Notify>) {
     }
 }
 
-async fn start_in_turn(engine: &Engine) -> Result<(), ServerError> {
+async fn start_in_turn(engine: &Arc<Engine>) -> Result<(), ServerError> {
     let graphs: Vec<_> = engine.graphs.read().values().cloned().collect();
     let mut suspects = Vec::new();
     for hosted in &graphs {

@@ -103,7 +103,7 @@ pub fn spawn(engine: &Arc<Engine>, thread: Arc<Thread>, appended: &[Message], of
     thread.current.iter().for_each(|run| report::started(&thread, run));
     // A thread's first run has its whole conversation at hand.
     let messages = (appended.len() == thread.message_count).then(|| appended.to_vec());
-    let engine = engine.clone();
+    let (runtime, engine) = (&engine.runtime, engine.clone());
     let life = async move {
         if let Some(previous) = previous {
             Box::pin(previous.stopped()).await;
@@ -124,7 +124,7 @@ pub fn spawn(engine: &Arc<Engine>, thread: Arc<Thread>, appended: &[Message], of
             workers.remove(&thread.id);
         }
     };
-    tokio::spawn(life.instrument(span));
+    runtime.spawn(life.instrument(span));
 }
 
 fn run_span(engine: &Engine, run: &Run) -> Span {
@@ -179,7 +179,7 @@ async fn run_graph(hosted: &Hosted, run: &Run, context: RunContext) -> Ending {
 }
 
 async fn stand_by(
-    engine: &Engine,
+    engine: &Arc<Engine>,
     worker: &Worker,
     thread: &Thread,
     context: RunContext,

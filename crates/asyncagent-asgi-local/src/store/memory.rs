@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use asyncagent_core::{JsonMap, Message, RunId, ThreadId, Timestamp};
 use parking_lot::RwLock;
 
-use super::{Change, Delivery, Facts, Need, NodeId, Op, Store, StoreError, decide};
+use super::{Change, Delivery, Facts, Immediate, Need, NodeId, Op, Store, StoreError, decide};
 use crate::{Run, RunQuery, ServerError, Thread, ThreadQuery};
 
 /// Keeps threads until they are deleted or the process ends.
@@ -196,6 +196,19 @@ impl Data {
     }
 }
 
+impl Immediate for MemoryStore {
+    fn commit_one(&self, id: ThreadId, op: Op, now: Timestamp) -> Result<Change, ServerError> {
+        let mut data = self.data.write();
+        if data.node != Some(self.node) {
+            return Err(StoreError::new("it was closed or reopened").into());
+        }
+        if data.refuses_writes {
+            return Err(StoreError::new("it was told to refuse writes").into());
+        }
+        data.apply(id, op, now)
+    }
+}
+
 #[async_trait]
 impl Store for MemoryStore {
     fn node(&self) -> NodeId {
@@ -207,14 +220,11 @@ impl Store for MemoryStore {
         batch: Vec<(ThreadId, Op)>,
         now: Timestamp,
     ) -> Result<Vec<Result<Change, ServerError>>, StoreError> {
-        let mut data = self.data.write();
-        if data.node != Some(self.node) {
-            return Err(StoreError::new("it was closed or reopened"));
-        }
-        if data.refuses_writes {
-            return Err(StoreError::new("it was told to refuse writes"));
-        }
-        Ok(batch.into_iter().map(|(id, op)| data.apply(id, op, now)).collect())
+        Ok(batch.into_iter().map(|(id, op)| self.commit_one(id, op, now)).collect())
+    }
+
+    fn immediate(&self) -> Option<&dyn Immediate> {
+        Some(self)
     }
 
     async fn thread(&self, id: &ThreadId) -> Result<Option<Arc<Thread>>, StoreError> {

@@ -50,6 +50,12 @@ pub enum ForeignChanges {
     Unknown,
 }
 
+/// A store with no I/O, which no other process shares.
+pub trait Immediate {
+    /// [`Store::commit`] for one operation.
+    fn commit_one(&self, id: ThreadId, op: Op, now: Timestamp) -> Result<Change, ServerError>;
+}
+
 /// One process's connection to stored threads.
 #[async_trait]
 pub trait Store: Send + Sync + 'static {
@@ -63,6 +69,11 @@ pub trait Store: Send + Sync + 'static {
         batch: Vec<(ThreadId, Op)>,
         now: Timestamp,
     ) -> Result<Vec<Result<Change, ServerError>>, StoreError>;
+
+    /// The store as one that commits without waiting, if it is one. Nothing is then batched.
+    fn immediate(&self) -> Option<&dyn Immediate> {
+        None
+    }
 
     /// A thread.
     async fn thread(&self, id: &ThreadId) -> Result<Option<Arc<Thread>>, StoreError>;

@@ -85,9 +85,10 @@ impl Database {
             .tcp_user_timeout(PATIENCE * 3);
         // A node that is paused inside a transaction must let go of its locks before its lease ends,
         // also if it stopped reading a reply. Poolers refuse these as options of the connection.
+        // And a plan that was cached while a table was small would go on reading all of it.
         let limit = (lease / 2).as_millis();
         let settings: Arc<str> = format!(
-            "SET idle_in_transaction_session_timeout = {limit}; SET tcp_user_timeout = {limit}; SET jit = off"
+            "SET idle_in_transaction_session_timeout = {limit}; SET tcp_user_timeout = {limit}; SET jit = off; SET enable_seqscan = off"
         ).into();
         let pool = |size| {
             let settings = settings.clone();

@@ -47,10 +47,35 @@ enum Server {
 }
 
 struct Figures {
-    rate: f64,
+    /// The best numbers of workers and of connections.
+    setting: (usize, usize),
+    rates: Vec<f64>,
     alone: Duration,
     idle_kilobytes: f64,
+    own_kilobytes: f64,
     task_kilobytes: f64,
+    start_up: Duration,
+}
+
+impl Figures {
+    fn rate(&self) -> f64 {
+        self.rates[self.rates.len() / 2]
+    }
+
+    fn print(&self, name: &str) {
+        let Self {
+            setting: (workers, connections), rates, alone, task_kilobytes, start_up, ..
+        } = self;
+        let workers = if *workers > 0 { format!(" ({workers} workers)") } else { String::new() };
+        let [idle, own] =
+            [self.idle_kilobytes, self.own_kilobytes].map(|kilobytes| kilobytes / 1024.0);
+        row!(
+            "{name} | {:.0} ({:.0} to {:.0}) | {connections}{workers} | {alone:.2?} | {idle:.1} MB ({own:.1}) | {task_kilobytes:.1} kB | {start_up:.1?}",
+            self.rate(),
+            rates[0],
+            rates[rates.len() - 1],
+        );
+    }
 }
 
 impl Server {
@@ -102,29 +127,32 @@ impl Server {
         let task_kilobytes = memory_for_each(&node[0], running, &body).await;
         drop(node);
 
-        // The peers slow down as they fill, so each trial has an empty store.
-        let (mut rate, mut best) = (0.0, (0, 0));
-        for &(workers, connections) in self.trials() {
-            let (folder, database) = (project(""), new_database().await);
-            if self == Self::Aegra {
-                self.start(folder.path(), &database, 1).await;
-            }
-            let node = self.start(folder.path(), &database, workers).await;
-            drive(&node, 8, 2).await;
-            let (reached, _) = drive(&node, connections, 6).await;
-            (rate, best) =
-                if reached > rate { (reached, (workers, connections)) } else { (rate, best) };
+        let mut best = (0.0, (0, 0));
+        for &setting in self.trials() {
+            let rate = self.rate(setting).await;
+            best = if rate > best.0 { (rate, setting) } else { best };
         }
-        let workers = if best.0 > 0 { format!(" ({} workers)", best.0) } else { String::new() };
-        row!(
-            "{} | {rate:.0} | {}{workers} | {alone:.2?} | {:.1} MB ({:.1}) | {task_kilobytes:.1} kB | {:.1?}",
-            self.name(),
-            best.1,
-            idle_kilobytes / 1024.0,
-            own_kilobytes / 1024.0,
-            median(start_ups.split_off(1)),
-        );
-        Figures { rate, alone, idle_kilobytes, task_kilobytes }
+        let (setting, start_up) = (best.1, median(start_ups.split_off(1)));
+        Figures {
+            setting,
+            rates: Vec::new(),
+            alone,
+            idle_kilobytes,
+            own_kilobytes,
+            task_kilobytes,
+            start_up,
+        }
+    }
+
+    /// The peers slow down as they fill, so each trial has an empty store.
+    async fn rate(self, (workers, connections): (usize, usize)) -> f64 {
+        let (folder, database) = (project(""), new_database().await);
+        if self == Self::Aegra {
+            self.start(folder.path(), &database, 1).await;
+        }
+        let node = self.start(folder.path(), &database, workers).await;
+        drive(&node, 8, 1).await;
+        drive(&node, connections, 5).await.0
     }
 }
 
@@ -167,16 +195,27 @@ pub async fn run() {
     table(
         "Server | Tasks a second | Connections | One task alone | Idle memory (its own) | Each running task | Start-up",
     );
-    let memory = Server::Memory.measure().await;
-    let sqlite = Server::Sqlite.measure().await;
-    let postgres = Server::Postgres.measure().await;
-    let aegra = Server::Aegra.measure().await;
-    let best_peer = Server::Langgraph.measure().await.rate.max(aegra.rate);
+    let servers =
+        [Server::Memory, Server::Sqlite, Server::Postgres, Server::Aegra, Server::Langgraph];
+    let mut all = Vec::new();
+    for server in servers {
+        all.push(server.measure().await);
+    }
+    // In turns, since a shared machine has its fast and its slow minutes.
+    for _ in 0..5 {
+        for (server, figures) in servers.iter().zip(&mut all) {
+            figures.rates.push(server.rate(figures.setting).await);
+            figures.rates.sort_by(f64::total_cmp);
+        }
+    }
+    servers.iter().zip(&all).for_each(|(server, figures)| figures.print(server.name()));
+    let [memory, sqlite, postgres, aegra, langgraph] = &all[..] else { unreachable!() };
+    let best_peer = langgraph.rate().max(aegra.rate());
 
     table("Ratio | Reached | Target");
-    row!("Tasks a second in memory, to the best peer | {:.0}x | 150x", memory.rate / best_peer);
-    row!("On SQLite, to the best peer | {:.0}x | 75x", sqlite.rate / best_peer);
-    row!("On PostgreSQL, to Aegra | {:.0}x | 40x", postgres.rate / aegra.rate);
+    row!("Tasks a second in memory, to the best peer | {:.0}x | 150x", memory.rate() / best_peer);
+    row!("On SQLite, to the best peer | {:.0}x | 75x", sqlite.rate() / best_peer);
+    row!("On PostgreSQL, to Aegra | {:.0}x | 40x", postgres.rate() / aegra.rate());
     row!(
         "One task alone on SQLite, to Aegra | 1/{:.0} | 1/20",
         aegra.alone.div_duration_f64(sqlite.alone)
