@@ -47,7 +47,7 @@ impl Link {
         link
     }
 
-    pub async fn carry(
+    async fn carry(
         mut node: TcpStream,
         mut database: TcpStream,
         mut frozen: watch::Receiver<bool>,
@@ -75,13 +75,6 @@ impl Link {
     }
 
     pub async fn node(&self, project: &Project) -> Served {
-        Served::start(&mut project.command(&[
-            "serve",
-            "--listen",
-            "127.0.0.1:0",
-            "--store",
-            &self.url,
-        ]))
-        .await
+        project.serve_on(&self.url).await
     }
 }

@@ -85,13 +85,6 @@ impl Postgres {
     }
 
     pub async fn node(&self, project: &Project) -> Served {
-        Served::start(&mut project.command(&[
-            "serve",
-            "--listen",
-            "127.0.0.1:0",
-            "--store",
-            &self.url("127.0.0.1"),
-        ]))
-        .await
+        project.serve_on(&self.url("127.0.0.1")).await
     }
 }

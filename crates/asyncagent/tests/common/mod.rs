@@ -62,6 +62,11 @@ impl Project {
     pub async fn serve(&self) -> Served {
         Served::start(&mut self.command(&["serve", "--listen", "127.0.0.1:0"])).await
     }
+
+    pub async fn serve_on(&self, store: &str) -> Served {
+        Served::start(self.command(&["serve", "--listen", "127.0.0.1:0"]).args(["--store", store]))
+            .await
+    }
 }
 
 pub async fn finish(command: &mut Command, input: &str) -> Finished {
