@@ -86,8 +86,11 @@ impl Tasks {
 
     /// What to store.
     pub async fn saved(&self) -> Saved {
-        let mut saved = self.state.lock().await.clone();
-        saved.conversation.messages.clear();
+        let mut state = self.state.lock().await;
+        // The history is rig's to store, so it stays out of the copy.
+        let messages = std::mem::take(&mut state.conversation.messages);
+        let saved = state.clone();
+        state.conversation.messages = messages;
         saved
     }
 
