@@ -24,6 +24,28 @@ def find_rows() -> CallToolResult:
     return CallToolResult(content=content, structured_content={"rows": [7]})
 
 
+class Mangling:
+    """Ends a string with half a surrogate pair, as a server in JavaScript would."""
+
+    def __init__(self, app):
+        self.app = app
+
+    async def __call__(self, scope, receive, send):
+        async def mangle(event):
+            if "body" in event:
+                event["body"] = event["body"].replace(b"<HALF>", rb"\ud83d")
+            await send(event)
+
+        await self.app(scope, receive, mangle)
+
+
+@server.tool()
+def cut() -> str:
+    """Gives text that was cut inside an emoji."""
+    return "cut <HALF>"
+
+
+app = Mangling(server.streamable_http_app())
 listener = socket.create_server(("127.0.0.1", 0))
 print(listener.getsockname()[1], flush=True)
-uvicorn.Server(uvicorn.Config(server.streamable_http_app(), log_level="error")).run([listener])
+uvicorn.Server(uvicorn.Config(app, log_level="error")).run([listener])

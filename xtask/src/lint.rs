@@ -8,8 +8,8 @@ use crate::install;
 /// The product's heart: each is useful alone.
 const HEART: [&str; 4] =
     ["asyncagent-core", "asyncagent-http", "asyncagent-asgi-local", "asyncagent-middleware"];
-const MODEL_SQL_AND_WEB_SERVERS: [&str; 7] =
-    ["genai", "rig-core", "rusqlite", "libsqlite3-sys", "tokio-postgres", "axum", "rmcp"];
+const MODEL_SQL_AND_WEB_SERVERS: [&str; 6] =
+    ["rig-core", "rusqlite", "libsqlite3-sys", "tokio-postgres", "axum", "rmcp"];
 
 pub fn run(sh: &Shell) -> Result<()> {
     cmd!(sh, "cargo fmt --all --check").run()?;

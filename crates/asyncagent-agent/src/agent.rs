@@ -1,11 +1,11 @@
-use std::collections::{HashMap, HashSet};
+use std::{collections::HashMap, time::Duration};
 
 use asyncagent_asgi_local::{Graph, GraphError, RunContext, Standby, Step};
-use asyncagent_core::{JsonMap, Message, Role, ThreadId, ToolSpec, Uuid, async_trait};
+use asyncagent_core::{JsonMap, ThreadId, Timestamp, ToolSpec, async_trait, clock};
 use asyncagent_middleware::Middleware;
-use tracing::{Instrument, field::Empty};
+use tracing::Span;
 
-use crate::{Model, ModelRequest, Tool, calls, saved_tasks, session::Session};
+use crate::{Model, Tool, calls, consult::Halt, saved_tasks, session::Session};
 
 /// Calls a model, runs the tools that it asks for, and repeats until it only talks.
 #[must_use]
@@ -15,10 +15,14 @@ pub struct Agent {
     pub(crate) subagents: Option<Middleware>,
     pub(crate) asks: bool,
     pub(crate) compact_at: u64,
-    specs: Vec<ToolSpec>,
-    prompt: String,
-    max_steps: usize,
-    token_budget: Option<u64>,
+    pub(crate) specs: Vec<ToolSpec>,
+    pub(crate) prompt: String,
+    pub(crate) max_steps: usize,
+    pub(crate) token_budget: Option<u64>,
+    pub(crate) retry_for: Duration,
+    /// A failure from before this may have been another configuration's.
+    pub(crate) made_at: Timestamp,
+    max_concurrent: Option<usize>,
 }
 
 impl Agent {
@@ -34,6 +38,9 @@ impl Agent {
             prompt: String::new(),
             max_steps: 100,
             token_budget: None,
+            retry_for: Duration::from_secs(3600),
+            made_at: clock::now(),
+            max_concurrent: None,
         }
     }
 
@@ -60,7 +67,8 @@ impl Agent {
         Self { subagents: Some(subagents), ..agent }
     }
 
-    /// How many model calls one run may make. The default is 100.
+    /// How many model calls one run may make. The default is 100. A call that answers a notice
+    /// and calls no tool is free.
     pub fn with_max_steps(self, max_steps: usize) -> Self {
         Self { max_steps, ..self }
     }
@@ -76,89 +84,69 @@ impl Agent {
         Self { compact_at: tokens, ..self }
     }
 
+    /// How long a task waits out an outage or a rate limit of its model. The default is an hour.
+    /// A turn that a person is waiting on gives up after a minute at most.
+    pub fn with_retry_for(self, retry_for: Duration) -> Self {
+        Self { retry_for, ..self }
+    }
+
+    /// How many of its runs may be at work at once. Others are `pending`. No limit by default.
+    pub fn with_max_concurrent(self, runs: usize) -> Self {
+        Self { max_concurrent: Some(runs), ..self }
+    }
+
     fn offer(mut self, spec: ToolSpec) -> Self {
         self.specs.retain(|known| known.name != spec.name);
         self.specs.push(spec);
         self
     }
+}
 
-    pub(crate) fn check_limits(&self, session: &Session<'_>) -> Result<(), GraphError> {
-        if let Some(budget) = self.token_budget.filter(|budget| session.tokens >= *budget) {
-            return Err(format!(
-                "the limit `token_budget` of {budget} is spent: {} tokens were used",
-                session.tokens
-            )
-            .into());
+/// Takes steps until the model has nothing more to do, and returns the last.
+async fn converse(session: &mut Session<'_>) -> Result<Step, Halt> {
+    let mut cut_off = session.run.attempt() > 1;
+    loop {
+        calls::run(session, std::mem::take(&mut cut_off)).await?;
+        session.take_notices().await?;
+        if session.compact().await? {
+            // For the roster.
+            session.take_notices().await?;
         }
-        if session.model_calls >= self.max_steps {
-            return Err(format!(
-                "the limit `max_steps` of {} model calls is reached",
-                self.max_steps
-            )
-            .into());
+        if session.has_the_last_word() {
+            match session.await_own_tasks().await? {
+                true => continue,
+                false => return Ok(session.closing_step(None)),
+            }
         }
-        Ok(())
-    }
-
-    async fn call_model(&self, session: &mut Session<'_>) -> Result<Message, GraphError> {
-        self.check_limits(session)?;
-        let guidance = self.subagents.as_ref().map_or("", Middleware::guidance);
-        let system = format!("{}\n\n{guidance}", self.prompt);
-        let run = &session.run;
-        let on_text = |id: &str, text: &str| run.stream_text(id, text);
-        let request = ModelRequest::new(system.trim(), &session.conversation.messages, &self.specs);
-        // At this level, so that a warning has these ids by default.
-        let span = tracing::warn_span!("model", thread_id = %run.thread_id(), run_id = %run.run().id, input_tokens = Empty, output_tokens = Empty, otel.status_code = Empty);
-        let reply = self.model.reply(request.streaming_to(&on_text)).instrument(span.clone()).await;
-        let mut reply = reply.inspect_err(|_| _ = span.record("otel.status_code", "error"))?;
-        if let Some(usage) = reply.usage() {
-            span.record("input_tokens", usage.input_tokens)
-                .record("output_tokens", usage.output_tokens);
+        let reply = session.next_reply().await?;
+        let is_last = reply.tool_calls.is_empty() && !session.must_see_tasks_through();
+        if is_last && (reply.is_reply() || session.has_replied) {
+            return Ok(session.closing_step(Some(reply)));
         }
-
-        reply.role = Role::Ai;
-        reply.id.get_or_insert_with(|| Uuid::now_v7().to_string());
-        // Some providers leave ids out, or give all of a message's calls the same one.
-        let mut ids = HashSet::new();
-        for call in reply
-            .tool_calls
-            .iter_mut()
-            .filter(|call| call.id.is_empty() || !ids.insert(call.id.clone()))
-        {
-            call.id = format!("call_{}", Uuid::new_v4().simple());
+        session.save_reply(reply).await?;
+        if is_last {
+            return Err(Halt::Failed("the model gave an empty reply, twice".into()));
         }
-        Ok(session.count(reply))
     }
 }
 
 #[async_trait]
 impl Graph for Agent {
     async fn run(&self, run: RunContext) -> Result<Step, GraphError> {
+        Span::current()
+            .record("gen_ai.operation.name", "invoke_agent")
+            .record("gen_ai.agent.name", &*run.run().graph_id)
+            .record("gen_ai.conversation.id", run.thread_id().as_str());
         let mut session = Session::open(self, run)?;
-        let mut cut_off = session.run.attempt() > 1;
-        loop {
-            if calls::run(&mut session, std::mem::take(&mut cut_off)).await?
-                == calls::Next::YieldToUser
-            {
-                return Ok(session.closing_step(Vec::new()));
-            }
-            session.take_notices().await?;
-            if session.compact().await? {
-                // For the roster.
-                session.take_notices().await?;
-            }
-            if session.has_the_last_word() {
-                match session.await_own_tasks().await? {
-                    true => continue,
-                    false => return Ok(session.closing_step(Vec::new())),
-                }
-            }
-            let reply = self.call_model(&mut session).await?;
-            if reply.tool_calls.is_empty() && !session.must_see_tasks_through() {
-                return Ok(session.closing_step(vec![reply]));
-            }
-            session.save_reply(reply).await?;
+        match converse(&mut session).await {
+            Ok(step) => Ok(step),
+            Err(Halt::YieldToUser) => Ok(session.closing_step(None)),
+            Err(Halt::Failed(error)) => Err(error),
         }
+    }
+
+    fn max_concurrent(&self) -> Option<usize> {
+        self.max_concurrent
     }
 
     async fn stand_by(&self, thread: RunContext) -> Result<Standby, GraphError> {

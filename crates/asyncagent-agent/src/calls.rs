@@ -9,9 +9,12 @@ use futures::{
     stream::{self, FuturesUnordered},
 };
 use serde_json::{Value, json};
-use tracing::Instrument;
+use tracing::{Instrument, field::Empty};
 
-use crate::session::{Session, THINKING};
+use crate::{
+    consult::Halt,
+    session::{Session, THINKING},
+};
 
 const ASK: &str = "ask_person";
 
@@ -23,21 +26,14 @@ pub fn ask_spec() -> ToolSpec {
     }
 }
 
-#[derive(PartialEq, Eq)]
-pub enum Next {
-    CallModel,
-    /// The user's new input ended a wait, and has its own run queued.
-    YieldToUser,
-}
-
 /// `cut_off` says that a crash may have caught these calls under way.
-pub async fn run(session: &mut Session<'_>, cut_off: bool) -> Result<Next, GraphError> {
+pub async fn run(session: &mut Session<'_>, cut_off: bool) -> Result<(), Halt> {
     let (calls, yielded) = (session.conversation.pending_calls(), AtomicBool::new(false));
     if !calls.is_empty() {
         let done = run_all(session, &calls, cut_off, &yielded).await?;
         session.conversation.apply(done);
     }
-    Ok(if yielded.into_inner() { Next::YieldToUser } else { Next::CallModel })
+    if yielded.into_inner() { Err(Halt::YieldToUser) } else { Ok(()) }
 }
 
 async fn run_all(
@@ -147,8 +143,21 @@ async fn output(
     if cut_off && !tool.is_safe_to_replay() {
         return Ok(None);
     }
-    let span = tracing::info_span!("tool", name = call.name);
-    tool.call(call.args.clone(), run.clone()).instrument(span).await.map(Some)
+    let span = tracing::info_span!(
+        "tool",
+        otel.name = format_args!("execute_tool {}", call.name),
+        otel.status_code = Empty,
+        gen_ai.operation.name = "execute_tool",
+        gen_ai.tool.name = call.name,
+        gen_ai.tool.call.id = call.id,
+        "gen_ai.tool.type" = "function",
+        "error.type" = Empty,
+    );
+    let output = tool.call(call.args.clone(), run.clone()).instrument(span.clone()).await;
+    if output.as_ref().is_err_and(|error| !error.is_question()) {
+        span.record("otel.status_code", "error").record("error.type", "tool_error");
+    }
+    output.map(Some)
 }
 
 fn plain(answer: &Value) -> String {

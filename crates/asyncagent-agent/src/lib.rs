@@ -3,6 +3,9 @@
 mod agent;
 mod calls;
 mod compaction;
+mod consult;
+mod fit;
+mod limits;
 mod model;
 #[cfg(feature = "providers")]
 mod provider;
@@ -11,11 +14,12 @@ mod session;
 mod storage;
 mod supervision;
 mod tool;
+mod unheard;
 
 pub use agent::Agent;
 pub use model::{Model, ModelError, ModelRequest};
 #[cfg(feature = "providers")]
-pub use provider::Provider;
+pub use provider::{Provider, ReasoningEffort};
 pub use scripted::ScriptedModel;
 pub use storage::{saved_tasks, saving};
 pub use tool::{FnTool, Tool};
@@ -26,4 +30,5 @@ pub use tool::{FnTool, Tool};
 #[doc = include_str!("../../../docs/library.md")]
 #[doc = include_str!("../../../docs/custom-clients.md")]
 #[doc = include_str!("../../../docs/testing.md")]
+#[cfg_attr(feature = "providers", doc = include_str!("../../../docs/models.md"))]
 struct Manual;

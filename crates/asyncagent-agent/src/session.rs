@@ -3,8 +3,10 @@
 use asyncagent_asgi_local::{GraphError, RunContext, Step};
 use asyncagent_core::{Command, Lineage, Message, Role, Usage};
 use asyncagent_middleware::Conversation;
+use parking_lot::Mutex;
+use tokio::time::Instant;
 
-use crate::{Agent, compaction, saved_tasks, saving};
+use crate::{Agent, compaction, limits, saved_tasks, saving};
 
 pub(crate) const THINKING: &str = "waiting for its model";
 
@@ -15,10 +17,19 @@ pub(crate) struct Session<'a> {
     pub conversation: Conversation,
     /// How many of the thread's messages the conversation's first one stands for.
     pub summarised: usize,
-    pub model_calls: usize,
+    /// The model calls that count toward `max_steps`.
+    pub steps: usize,
     pub tokens: u64,
-    /// Tokens spent on a summary, which the next reply accounts for.
+    /// Tokens spent on a reply that isn't stored, which the next one accounts for.
     pub unbilled: Usage,
+    /// Whether the run has a message that could stand as its result.
+    pub has_replied: bool,
+    /// Whether an empty reply has been asked for again.
+    pub asked_again: bool,
+    /// Whether a summary has failed, so that the run doesn't pay for one at each step.
+    pub summary_failed: bool,
+    /// When the model calls that have failed in a row began. They share one `retry_for`.
+    pub failing_since: Mutex<Option<Instant>>,
 }
 
 impl<'a> Session<'a> {
@@ -31,34 +42,29 @@ impl<'a> Session<'a> {
         if let Some(subagents) = &agent.subagents {
             conversation.tasks = saved_tasks(subagents, run.state())?;
         }
-        let model_calls = run.output().iter().filter(|message| message.role == Role::Ai).count();
-        let tokens = run.run().usage.total_tokens;
         Ok(Self {
             agent,
-            run,
             conversation,
             summarised,
-            model_calls,
-            tokens,
+            steps: limits::steps_in(run.output()),
+            tokens: run.run().usage.total_tokens,
             unbilled: Usage::default(),
+            has_replied: run.run().reply.is_some(),
+            asked_again: false,
+            summary_failed: false,
+            failing_since: Mutex::default(),
+            run,
         })
     }
 
-    pub fn has_the_last_word(&self) -> bool {
-        self.conversation.messages.last().is_none_or(|message| message.role == Role::Ai)
+    /// Whether the run began with no input, because of its own tasks.
+    pub fn is_wake(&self) -> bool {
+        self.run.run().input.is_empty() && self.run.run().answers.is_empty()
     }
 
-    /// Counts a reply against the run's limits.
-    pub fn count(&mut self, mut reply: Message) -> Message {
-        let mut usage = reply.usage().unwrap_or_default();
-        self.model_calls += 1;
-        self.tokens = self.tokens.saturating_add(usage.total_tokens);
-        if !self.unbilled.is_zero() {
-            reply.set_metadata(compaction::OWN_TOKENS, usage.total_tokens);
-            usage += std::mem::take(&mut self.unbilled);
-            reply = reply.with_usage(usage);
-        }
-        reply
+    pub fn has_the_last_word(&self) -> bool {
+        let last = self.conversation.messages.last();
+        last.is_none_or(|last| last.role == Role::Ai) && self.unheard().next().is_none()
     }
 
     pub fn step(&self, command: &Command) -> Step {
@@ -89,6 +95,7 @@ impl<'a> Session<'a> {
             .subagents
             .as_ref()
             .is_some_and(|ours| names.iter().any(|name| ours.handles(name)));
+        self.has_replied |= reply.is_reply();
         self.conversation.push(reply);
         let mut step = Step::from(Vec::from_iter(self.conversation.messages.last().cloned()))
             .with_activity(activity);
@@ -96,7 +103,9 @@ impl<'a> Session<'a> {
         Ok(self.run.save(step).await?)
     }
 
-    pub fn closing_step(&self, messages: Vec<Message>) -> Step {
-        Step::from(messages).with_standby(self.conversation.tasks.open().len() > 0)
+    pub fn closing_step(&self, reply: Option<Message>) -> Step {
+        let has_unheard = reply.is_none() && self.unheard().next().is_some();
+        let standby = self.conversation.tasks.open().len() > 0 || has_unheard;
+        Step::from(Vec::from_iter(reply)).with_standby(standby)
     }
 }

@@ -6,7 +6,7 @@ use asyncagent_asgi_local::{GraphError, Standby};
 use asyncagent_core::{Question, Status, TaskId, TaskRecord};
 use asyncagent_middleware::{Middleware, TaskError, is_roster};
 use serde_json::json;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use crate::session::Session;
 
@@ -90,8 +90,11 @@ impl Session<'_> {
         }
         self.save(subagents.settle(&self.conversation).await).await?;
         match last.question {
-            None if self.conversation.tasks.open().len() == 0 => return Ok(Standby::Done),
-            None => subagents.wake(&self.conversation).await,
+            None => match self.pause_before_retry().await? {
+                Some(pause) => _ = timeout(pause, subagents.wake(&self.conversation)).await,
+                None if self.conversation.tasks.open().len() == 0 => return Ok(Standby::Done),
+                None => subagents.wake(&self.conversation).await,
+            },
             // The person may answer the task that asked, directly.
             Some(question) if question.value.get(RELAYED_FOR).is_some() => {
                 let [task_id, id] = [RELAYED_FOR, "id"]

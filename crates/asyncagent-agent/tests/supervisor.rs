@@ -618,3 +618,103 @@ async fn deleting_a_supervisor_stops_its_tasks_on_other_servers() {
     server.delete_thread(&TOP.into()).await.unwrap();
     assert!(!threads(&elsewhere).await[0].is_live());
 }
+
+#[tokio::test(start_paused = true)]
+async fn answering_notices_takes_no_steps() {
+    let server = Server::start().await;
+    server.register("worker", behave);
+    let middle = ScriptedModel::from_fn(|messages| match messages.len() {
+        1 => (1..=120).fold(Message::ai(""), |reply, n| {
+            reply.with_call("start_async_task", json!({"description": format!("sleep: {n}")}))
+        }),
+        _ => Message::ai("noted"),
+    });
+    let subagents = on(&server, "worker").build().unwrap();
+    server
+        .register("middle", Agent::new(middle.clone()).with_subagents(subagents).with_max_steps(2));
+    host(&server, "boss", &delegator(1, "delegate"), on(&server, "middle"));
+    say(&server, "boss", "go").await;
+    pass(200).await;
+    assert_eq!(middle.calls().len(), 122);
+    assert!(
+        threads(&server)
+            .await
+            .iter()
+            .all(|thread| thread.latest().unwrap().status == Status::Success)
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_empty_reply_is_asked_for_again_and_never_passes_silently() {
+    let empty = || {
+        Message::ai(vec![json!({"type": "reasoning", "reasoning": "Hm."})])
+            .with_usage(Usage::new(1, 1))
+    };
+    let look = || Message::ai("Let me look first.").with_call("work", json!({}));
+    for (script, words) in [
+        (
+            vec![empty(), Message::ai("Found.")],
+            r#""total_tokens":2}</usage>
+<result>Found."#,
+        ),
+        (vec![empty(), empty()], "<error>the model gave an empty reply"),
+        (vec![look(), empty(), empty()], "</result_is_earlier>\n<result>Let me look first."),
+        (vec![empty(), look(), empty()], "</result_is_earlier>\n<result>Let me look first."),
+    ] {
+        let server = Server::start().await;
+        server.register(
+            "worker",
+            Agent::new(ScriptedModel::new(script)).with_tool(counting("work").0),
+        );
+        host(&server, "boss", &delegator(1, "find it"), on(&server, "worker"));
+        say(&server, "boss", "go").await;
+        pass(5).await;
+        let notice = notices(&server).await.remove(0);
+        assert!(notice.contains(words), "{notice}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_summary_that_fails_blocks_nothing() {
+    for summary in
+        [Ok(Message::ai("")), Err(ModelError("no".into())), Ok(Message::ai("long ".repeat(9_000)))]
+    {
+        let model = ScriptedModel::from_async(move |messages| {
+            let bytes: usize = messages.iter().map(|message| message.text().len()).sum();
+            std::future::ready(match messages[0].text().starts_with("{\"") {
+                true => summary.clone(),
+                false if bytes > 10_000 => Err(ModelError("it doesn't fit".into())),
+                false => Ok(Message::ai("ok")),
+            })
+        });
+        let server = Server::start().await;
+        server.register("agent", Agent::new(model.clone()).with_compaction_at(2_000));
+        for _ in 0..6 {
+            assert_eq!(say(&server, "agent", &"word ".repeat(1_000)).await.error, None);
+        }
+        assert!(model.calls().pop().unwrap()[0].text().contains("are cut here"));
+        assert_eq!(history(&server).await[0].text().len(), 5_000);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_model_reads_the_runs_context_and_runs_are_limited() {
+    struct ByUser;
+
+    #[async_trait]
+    impl Model for ByUser {
+        async fn reply(&self, request: ModelRequest<'_>) -> Result<Message, ModelError> {
+            pass(10).await;
+            Ok(Message::ai(request.context["user"].to_string()))
+        }
+    }
+
+    let server = Server::start().await;
+    server.register("agent", Agent::new(ByUser).with_max_concurrent(1));
+    let mut run = NewRun::new("agent", [Message::human("Hi")]).creating_thread();
+    run.settings.context = Arc::new(JsonMap::from_iter([("user".into(), 7.into())]));
+    server.create_run(&TOP.into(), run.clone()).await.unwrap();
+    assert_eq!(server.create_run(&"other".into(), run).await.unwrap().status, Status::Pending);
+    pass(11).await;
+    assert_eq!(history(&server).await[1].text(), "7");
+}

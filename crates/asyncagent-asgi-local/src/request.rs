@@ -85,6 +85,12 @@ impl NewRun {
         self
     }
 
+    /// Says that a person is waiting for the reply.
+    pub fn attended(mut self) -> Self {
+        self.settings.attended = true;
+        self
+    }
+
     /// Creates the thread, with no metadata, if it doesn't exist.
     pub fn creating_thread(mut self) -> Self {
         self.new_thread.get_or_insert_default();

@@ -54,6 +54,9 @@ pub struct RunSettings {
     /// The stream modes for a reader that names none. Empty means `values`.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub stream_modes: Vec<String>,
+    /// Whether a person is waiting for the reply, and would rather have an error than a long wait.
+    #[serde(skip_serializing_if = "is_default")]
+    pub attended: bool,
 }
 
 /// One run of a graph on a thread. Positions count the thread's messages, from 0.

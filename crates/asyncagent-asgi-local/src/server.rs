@@ -5,7 +5,9 @@ use std::{
     time::Duration,
 };
 
-use asyncagent_core::{JsonMap, Message, Observation, RunId, ThreadId, Timestamp, clock};
+use asyncagent_core::{
+    JsonMap, Message, Observation, Role, RunId, Status, ThreadId, Timestamp, clock,
+};
 use futures::future::join_all;
 use metrics::gauge;
 use tokio::time::timeout;
@@ -332,6 +334,11 @@ impl Server {
         if let Some(reply) = run.reply.filter(|_| !run.status.is_working()) {
             let message = self.messages(&run.thread_id, reply..reply + 1).await?.pop();
             seen.result = message.map(|message| message.content);
+            let end = run.messages.as_ref().map_or(0, |messages| messages.end);
+            if run.status == Status::Success && end > reply + 1 {
+                let last = self.messages(&run.thread_id, end - 1..end).await?.pop();
+                seen.result_is_earlier = last.is_some_and(|last| last.role == Role::Ai);
+            }
         }
         (seen.error, seen.question, seen.usage) =
             (run.error.clone(), run.question.clone(), run.usage);

@@ -84,13 +84,26 @@ impl<'a> Attachment<'a> {
             pointers.iter().find_map(|pointer| block.pointer(pointer)?.as_str())
         };
         let is_image = first(&["/type"]).is_some_and(|kind| kind.starts_with("image"));
-        let media_type = first(&["/mime_type", "/mimeType", "/source/media_type"])
-            .or(is_image.then_some("image/png"));
-        let url =
-            first(&["/url", "/image_url/url", "/image_url", "/source/url", "/file/file_data"]);
+        let media_type =
+            first(&["/mime_type", "/mimeType", "/source/media_type", "/resource/mimeType"])
+                .or(is_image.then_some("image/png"))
+                .or(first(&["/resource/blob"]).map(|_| "application/octet-stream"));
+        let url = first(&[
+            "/url",
+            "/image_url/url",
+            "/image_url",
+            "/source/url",
+            "/file/file_data",
+            "/file_data",
+        ]);
         let inline = url.and_then(|url| url.strip_prefix("data:")?.split_once(";base64,"));
         match (
-            inline.or(media_type.zip(first(&["/base64", "/data", "/source/data"]))),
+            inline.or(media_type.zip(first(&[
+                "/base64",
+                "/data",
+                "/source/data",
+                "/resource/blob",
+            ]))),
             media_type.zip(url),
         ) {
             (Some((media_type, data)), _) => Self::Base64 { media_type, data },

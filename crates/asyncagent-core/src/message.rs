@@ -1,11 +1,11 @@
 //! Messages in the LangChain wire shape. Whatever we don't understand is kept as written.
 
-use std::{borrow::Cow, fmt, ops::AddAssign};
+use std::{borrow::Cow, fmt};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser::SerializeMap};
 use serde_json::Value;
 
-use crate::{Content, JsonMap, ToolCall};
+use crate::{Content, JsonMap, ToolCall, Usage};
 
 /// Who wrote a message.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -51,46 +51,6 @@ impl Role {
             Self::Ai => "assistant",
             other => other.as_type(),
         }
-    }
-}
-
-/// Tokens that one or more model calls took.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Usage {
-    /// Tokens read.
-    pub input_tokens: u64,
-    /// Tokens written.
-    pub output_tokens: u64,
-    /// Both together.
-    pub total_tokens: u64,
-}
-
-impl Usage {
-    /// The usage of one call.
-    pub fn new(input_tokens: u64, output_tokens: u64) -> Self {
-        let total_tokens = input_tokens.saturating_add(output_tokens);
-        Self { input_tokens, output_tokens, total_tokens }
-    }
-
-    /// Whether nothing was counted.
-    pub fn is_zero(&self) -> bool {
-        *self == Self::default()
-    }
-
-    /// The usage of all these messages.
-    pub fn of<'a>(messages: impl IntoIterator<Item = &'a Message>) -> Self {
-        let mut sum = Self::default();
-        messages.into_iter().filter_map(Message::usage).for_each(|usage| sum += usage);
-        sum
-    }
-}
-
-impl AddAssign for Usage {
-    fn add_assign(&mut self, other: Self) {
-        self.input_tokens = self.input_tokens.saturating_add(other.input_tokens);
-        self.output_tokens = self.output_tokens.saturating_add(other.output_tokens);
-        self.total_tokens = self.total_tokens.saturating_add(other.total_tokens);
     }
 }
 
@@ -191,6 +151,17 @@ impl Message {
     /// The tokens that the message took, if its provider told.
     pub fn usage(&self) -> Option<Usage> {
         Usage::deserialize(self.extra.get("usage_metadata")?).ok()
+    }
+
+    /// Marks it as the start of a reply that was never finished.
+    pub fn into_partial(mut self) -> Self {
+        self.set_metadata("partial", true);
+        self
+    }
+
+    /// Whether it is the start of a reply that was never finished.
+    pub fn is_partial(&self) -> bool {
+        self.metadata("partial").is_some()
     }
 
     /// An entry of `response_metadata`, which is stored with the message and never sent to a model.

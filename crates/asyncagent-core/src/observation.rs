@@ -46,6 +46,9 @@ pub struct Observation {
     pub status: Status,
     /// Its result or, if it was cut short, its last message.
     pub result: Option<Content>,
+    /// Whether its last reply was empty, so that `result` is an earlier message.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub result_is_earlier: bool,
     /// Why it failed.
     pub error: Option<String>,
     /// What it asks, when it is waiting.
@@ -66,6 +69,7 @@ impl Observation {
         Self {
             status,
             result: None,
+            result_is_earlier: false,
             error: None,
             question: None,
             progress: Progress::default(),
@@ -84,6 +88,10 @@ impl Observation {
     pub fn failure(error: impl Into<String>) -> Self {
         Self { error: Some(error.into()), ..Self::new(Status::Error) }
     }
+
+    /// What a reader is told of a [`result_is_earlier`](Self::result_is_earlier).
+    pub const EARLIER: &str =
+        "Its last reply was empty. This is an earlier message, and may not be its answer.";
 
     /// A run that waits for a person.
     pub fn waiting(question: Question) -> Self {

@@ -14,6 +14,16 @@ pub struct ToolSpec {
     pub parameters: Value,
 }
 
+impl ToolSpec {
+    /// A name that every provider takes: other characters become `_`, and it is cut at 64.
+    pub fn portable_name(name: &str) -> String {
+        let plain = |c: char| if c.is_ascii_alphanumeric() || c == '-' { c } else { '_' };
+        let starts_well = name.starts_with(|c: char| !c.is_ascii_digit() && c != '-');
+        let lead = (!starts_well).then_some('_');
+        lead.into_iter().chain(name.chars().map(plain)).take(64).collect()
+    }
+}
+
 /// A model's request to run a tool. It reads LangChain's shape and OpenAI's, and writes the first.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "JsonMap", tag = "type", rename = "tool_call")]

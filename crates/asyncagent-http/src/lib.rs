@@ -13,5 +13,5 @@ mod wire;
 pub use clients::Clients;
 pub use credentials::header_map;
 pub use directory::{Directory, Entry};
-pub use transport::Limits;
+pub use transport::{Limits, retry_after};
 pub use webhooks::Webhooks;

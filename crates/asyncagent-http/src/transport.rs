@@ -2,20 +2,23 @@
 
 use std::{
     error::Error,
-    sync::{Arc, OnceLock},
+    sync::Arc,
     time::{Duration, SystemTime},
 };
 
-use asyncagent_core::{ClientError, ThreadId};
+use asyncagent_core::{ClientError, ThreadId, mend_surrogates};
 use backon::{ExponentialBuilder, Retryable};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::{
     Method, Response, StatusCode,
-    header::{CONTENT_TYPE, HeaderMap, RETRY_AFTER},
+    header::{CONTENT_TYPE, HeaderMap},
     redirect,
 };
 use serde_json::Value;
-use tokio::time::{Instant, timeout};
+use tokio::{
+    sync::OnceCell,
+    time::{Instant, timeout},
+};
 use url::Url;
 
 use crate::{credentials, wire};
@@ -94,6 +97,18 @@ pub fn root_cause(error: reqwest::Error) -> String {
     causes.last().map(ToString::to_string).unwrap_or_default()
 }
 
+/// The pause that a refusal's headers ask for.
+pub fn retry_after(headers: &HeaderMap) -> Option<Duration> {
+    let header = |name: &str| headers.get(name)?.to_str().ok().map(str::trim);
+    let seconds = |text: &str| Duration::try_from_secs_f64(text.parse().ok()?).ok();
+    let until = |date| {
+        let moment = httpdate::parse_http_date(date).ok()?;
+        Some(moment.duration_since(SystemTime::now()).unwrap_or_default())
+    };
+    let exact = header("retry-after-ms").and_then(seconds).map(|pause| pause / 1000);
+    exact.or_else(|| header("retry-after").and_then(|text| seconds(text).or_else(|| until(text))))
+}
+
 #[derive(Clone)]
 pub struct Request {
     method: Method,
@@ -117,12 +132,12 @@ pub struct Transport {
     base: Url,
     headers: HeaderMap,
     pub limits: Limits,
-    http: OnceLock<Result<reqwest::Client, String>>,
+    http: OnceCell<reqwest::Client>,
 }
 
 impl Transport {
     pub fn new(base: Url, headers: HeaderMap, limits: Limits) -> Self {
-        Self { base, headers, limits, http: OnceLock::new() }
+        Self { base, headers, limits, http: OnceCell::new() }
     }
 
     pub fn get(&self, segments: &[&str]) -> Result<Request, ClientError> {
@@ -143,8 +158,9 @@ impl Transport {
         Ok(Request { method: Method::POST, ..self.get(segments)? })
     }
 
-    fn http(&self) -> Result<&reqwest::Client, ClientError> {
-        let build = || {
+    /// A failure isn't kept, since a shortage of open files is enough to cause one.
+    async fn http(&self) -> Result<&reqwest::Client, ClientError> {
+        let build = || async {
             let origin = self.base.origin();
             // Our headers would follow any redirect, and most kinds turn a POST into a GET.
             let policy = redirect::Policy::custom(move |attempt| {
@@ -173,12 +189,12 @@ impl Transport {
             }
             builder.build().map_err(root_cause)
         };
-        self.http.get_or_init(build).as_ref().map_err(|error| ClientError::Refused(error.clone()))
+        self.http.get_or_try_init(build).await.map_err(ClientError::Unreachable)
     }
 
     /// Sends a request, and returns a 2xx response before its body is read.
     pub async fn open(&self, request: &Request) -> Result<Response, Fault> {
-        let mut builder = self.http()?.request(request.method.clone(), request.url.clone());
+        let mut builder = self.http().await?.request(request.method.clone(), request.url.clone());
         if let Some(body) = &request.body {
             builder = builder.header(CONTENT_TYPE, "application/json").body(body.to_vec());
         }
@@ -191,18 +207,7 @@ impl Transport {
 
     async fn refusal(&self, response: Response) -> Fault {
         let status = response.status();
-        let retry_after = response.headers().get(RETRY_AFTER).and_then(|value| {
-            let value = value.to_str().ok()?.trim();
-            let at_date = || {
-                Some(
-                    httpdate::parse_http_date(value)
-                        .ok()?
-                        .duration_since(SystemTime::now())
-                        .unwrap_or_default(),
-                )
-            };
-            value.parse().ok().map(Duration::from_secs).or_else(at_date)
-        });
+        let retry_after = retry_after(response.headers());
         let bytes = read(response, 1 << 20).await.unwrap_or_default();
         let text = credentials::scrub(String::from_utf8_lossy(&bytes).into_owned(), &self.headers);
         let body = wire::parse_body(text.as_bytes()).unwrap_or(Value::String(text));
@@ -299,5 +304,6 @@ async fn read(mut response: Response, limit: usize) -> Result<Vec<u8>, Fault> {
         }
         bytes.extend_from_slice(&chunk);
     }
+    mend_surrogates(&mut bytes);
     Ok(bytes)
 }

@@ -1,8 +1,4 @@
-use std::{
-    io,
-    sync::{Arc, OnceLock},
-    time::Duration,
-};
+use std::{io, sync::Arc, time::Duration};
 
 use asyncagent_core::{
     WebhookCall, WebhookError, WebhookSender, async_trait, has_private_host, is_public_address,
@@ -12,6 +8,7 @@ use reqwest::{
     dns::{Addrs, Name, Resolve, Resolving},
     redirect,
 };
+use tokio::sync::OnceCell;
 
 use crate::{credentials::is_loopback, transport::root_cause};
 
@@ -21,7 +18,7 @@ const PRIVATE: &str = "the webhook leads to a private address";
 #[derive(Default)]
 pub struct Webhooks {
     /// By whether they are guarded, and whether they use the system's proxy.
-    clients: [OnceLock<Result<reqwest::Client, String>>; 3],
+    clients: [OnceCell<reqwest::Client>; 3],
 }
 
 /// The check is on the addresses that are connected to, so a name can't change after it.
@@ -49,16 +46,17 @@ impl WebhookSender for Webhooks {
         }
         // A proxy would resolve the name itself, past the check.
         let direct = guarded || is_loopback(&url);
-        let client = self.clients[usize::from(guarded) + usize::from(direct)].get_or_init(|| {
-            let builder = reqwest::Client::builder()
-                .redirect(redirect::Policy::none())
-                .timeout(Duration::from_secs(15));
-            let builder = if direct { builder.no_proxy() } else { builder };
-            let builder =
-                if guarded { builder.dns_resolver(Arc::new(PublicOnly)) } else { builder };
-            builder.build().map_err(root_cause)
-        });
-        let client = client.as_ref().map_err(|error| WebhookError::Failed(error.clone()))?;
+        let client =
+            self.clients[usize::from(guarded) + usize::from(direct)].get_or_try_init(|| async {
+                let builder = reqwest::Client::builder()
+                    .redirect(redirect::Policy::none())
+                    .timeout(Duration::from_secs(15));
+                let builder = if direct { builder.no_proxy() } else { builder };
+                let builder =
+                    if guarded { builder.dns_resolver(Arc::new(PublicOnly)) } else { builder };
+                builder.build().map_err(root_cause)
+            });
+        let client = client.await.map_err(WebhookError::Failed)?;
         let response = client.post(url).header("webhook-id", call.id).json(&call.body).send().await;
         match response.map(|response| response.status()).map_err(root_cause) {
             Ok(status) if status.is_success() => Ok(()),

@@ -86,6 +86,8 @@ pub fn read_values(seen: &mut Observation, values: &Value, input_id: Option<&str
         .rfind(|message| message.is_reply())
         .or_else(any_output)
         .map(|message| message.content.clone());
+    let ends_empty = output.last().is_some_and(|last| last.role == Role::Ai && !last.is_reply());
+    seen.result_is_earlier = succeeded && ends_empty && seen.result.is_some();
 
     // A graph that doesn't answer in messages has its result in its other keys.
     let mut rest = values

@@ -143,6 +143,14 @@ impl Middleware {
         Turn::new(self, conversation).settle().await
     }
 
+    /// Whether the message tells of an outcome that would wake an idle supervisor.
+    pub fn tells_outcome(&self, message: &Message) -> bool {
+        let wakes =
+            |name: &str| self.0.subagents.named(name).is_none_or(|it| it.spec.notify_parent);
+        let is_outcome = |task: &TaskMetadata| !task.status.is_working() && wakes(&task.subagent);
+        !is_roster(message) && TaskMetadata::of(message).iter().any(is_outcome)
+    }
+
     /// Resolves when an idle supervisor should take a turn, starting with [`notices`](Self::notices).
     ///
     /// It is cancel-safe and uses nothing up, so it fits in a `select!` beside user input.

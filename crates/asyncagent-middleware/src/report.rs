@@ -155,6 +155,9 @@ impl Report {
             && let Some(result) = seen.pages()
         {
             let field = if run.status == Status::Success { "result" } else { "partial_output" };
+            if seen.result_is_earlier {
+                report.add("result_is_earlier", Observation::EARLIER);
+            }
             report.add_page(field, result, offset, page);
             if report.cut {
                 let which = run

@@ -114,6 +114,7 @@ impl RunBody {
         }
 
         let mut run = self.into_run(api, open_dialect, creates).await?;
+        run.settings.attended = attended;
         run.settings.trace = TraceHeaders::pick(
             headers.iter().filter_map(|(name, value)| Some((name.as_str(), value.to_str().ok()?))),
         );

@@ -26,16 +26,20 @@ static TRACES: OnceLock<SdkTracerProvider> = OnceLock::new();
 /// Starts the log and, if the environment names a receiver, the export of traces.
 pub fn start(is_chat: bool) -> Result<()> {
     // Libraries' debug logs can hold requests, so a bare level applies to our own crates only.
-    // A chat shows failed runs in its own words.
-    let usual =
-        if is_chat { "asyncagent=warn,asyncagent_asgi_local::engine::report=off" } else { "warn" };
+    // A chat shows failed runs and retries in its own words.
+    let format = variable("ASYNCAGENT_LOG_FORMAT").map(|format| format.to_lowercase());
+    let usual = match is_chat && format.is_none() {
+        true => {
+            "asyncagent=warn,asyncagent_asgi_local::engine::report=off,asyncagent_agent::provider::call=off"
+        }
+        false => "warn",
+    };
     let wanted = variable("ASYNCAGENT_LOG").unwrap_or(usual.into());
     let wanted = if wanted.contains('=') { wanted } else { format!("asyncagent={wanted}") };
     let wanted: Targets =
         wanted.parse().context("ASYNCAGENT_LOG must be a level, such as `info`")?;
     let log = fmt::layer().with_ansi(false).with_writer(|| terminal::Log);
-    let log = match variable("ASYNCAGENT_LOG_FORMAT").map(|format| format.to_lowercase()).as_deref()
-    {
+    let log = match format.as_deref() {
         None | Some("text") => log.boxed(),
         Some("json") => log.json().flatten_event(true).with_span_list(false).boxed(),
         Some(_) => bail!("ASYNCAGENT_LOG_FORMAT must be `text` or `json`"),

@@ -19,14 +19,6 @@ pub fn harmless(text: &str) -> String {
     safe
 }
 
-/// The start of a text, on one line.
-pub fn one_line(text: &str, limit: usize) -> String {
-    let mut words =
-        text.split_whitespace().flat_map(|word| " ".chars().chain(word.chars())).skip(1);
-    let line: String = words.by_ref().take(limit).collect();
-    if words.next().is_some() { line + "…" } else { line }
-}
-
 /// Prints a line. A reader that has gone away is no reason to stop work.
 pub fn say(text: &str) {
     let _ = writeln!(io::stdout(), "{}", harmless(text));

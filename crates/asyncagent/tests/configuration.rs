@@ -52,6 +52,14 @@ async fn a_mistake_names_the_file_the_line_and_the_fix() {
             3,
             "only for an agent with `model`",
         ),
+        ("[agents.a]\nmodel = 'ollama:m'\ntemperature = -1".into(), 3, "0 or more"),
+        (
+            "[agents.a]\nmodel = 'ollama:m'\nreasoning_effort = 'hihg'".into(),
+            3,
+            "Did you mean `high`?",
+        ),
+        ("[agents.a]\nmodel = 'ollama:m'\nidle_timeout = '0s'".into(), 3, "above zero"),
+        ("[agents.a]\necho = {}\nmax_concurrent = 1".into(), 3, "only for an agent with"),
         ("[agents.a]\ncommand = []".into(), 2, "is empty"),
         (
             "[agents.a]\ncommand = ['x']\n[agents.a.env]\nK = '${UNSET}'".into(),
@@ -99,4 +107,40 @@ async fn serving_beyond_loopback_needs_a_key() {
     let refused =
         Project::new("[agents.a]\necho = {}").run(&["serve", "--listen", "0.0.0.0:0"], "").await;
     assert_says(&refused.err, "set ASYNCAGENT_API_KEY");
+}
+
+#[tokio::test]
+async fn a_models_settings_reach_its_provider() {
+    let (model, model_lines) = parrot_model().await;
+    let project = Project::new(format!(
+        "[agents.supervisor]\n{model_lines}\ntemperature = 1\nmax_tokens = 99\nreasoning_effort = 'low'
+         headers = {{ x-team = '${{TEAM}}' }}\nextra_body = {{ top_k = 3, stream_options = {{ extra = true }} }}
+         max_concurrent = 2\nretry_for = '5m'"
+    ));
+    let chat = finish(project.command(&["chat"]).env("TEAM", "blue"), "hi\n").await;
+    assert_eq!(chat.out, "heard: hi\n", "{}", chat.err);
+    let request = model.received_requests().await.unwrap().remove(0);
+    let body: serde_json::Value = request.body_json().unwrap();
+    let sent = ["temperature", "max_tokens", "reasoning_effort", "top_k", "stream_options"]
+        .map(|key| body[key].to_string());
+    assert_eq!(sent, ["1.0", "99", "\"low\"", "3", r#"{"extra":true,"include_usage":true}"#]);
+    assert_eq!(request.headers["x-team"], "blue");
+    assert!(!request.headers.contains_key("authorization"));
+}
+
+#[tokio::test]
+#[cfg(target_os = "linux")]
+async fn certificates_that_could_not_be_read_are_read_again() {
+    let project = Project::new(
+        "[agents.a]\nmodel = 'openai:m'\nbase_url = 'https://127.0.0.1:0'\nretry_for = '0s'",
+    );
+    let (mut serve, roots) =
+        (project.command(&["serve", "--listen", "127.0.0.1:0"]), project.path("roots.pem"));
+    let Served { api, child: _child } = Served::start(serve.env("SSL_CERT_FILE", &roots)).await;
+    assert_says(&api.outcome(&api.start("a", "hi").await).await, "No CA certificates");
+    let make = "req -x509 -newkey ed25519 -nodes -subj /CN=a -keyout key.pem -out roots.pem";
+    assert!(
+        finish(&mut project.program("openssl", &make.split(' ').collect::<Vec<_>>()), "").await.ok
+    );
+    assert_says(&api.outcome(&api.start("a", "hi").await).await, "Connection refused");
 }

@@ -85,11 +85,12 @@ async fn a_server_over_http_gets_its_headers_and_all_of_its_result_arrives() {
     ));
     let chat = finish(
         project.command(&["chat"]).env("TOKEN", "T1"),
-        "call whoami {}\ncall rows_find {}\n",
+        "call whoami {}\ncall rows_find {}\ncall cut {}\n",
     )
     .await;
     assert!(chat.out.contains("heard: token T1\n"), "{}{}", chat.out, chat.err);
     assert_says(&chat.out, r#"heard: Found.EMBEDDED{"rows":[7]}"#);
+    assert_says(&chat.out, "heard: Error: the server gave no result that can be read");
 }
 
 #[tokio::test]
@@ -114,4 +115,30 @@ async fn a_server_that_fails_to_start_is_named_with_its_last_words() {
     let chat = project.run(&["chat"], "").await;
     assert_says(&chat.err, "asyncagent.toml:3: the MCP server `bad`");
     assert_says(&chat.err, "no licence");
+}
+
+#[tokio::test]
+#[ignore = "needs Python: cargo xtask test"]
+async fn a_server_of_the_current_revision_offers_the_chosen_tools_and_none_hangs() {
+    let (model, model_lines) = parrot_model().await;
+    let config = format!(
+        "[agents.supervisor]\n{model_lines}\napprove = ['web_search']
+         mcp.odd = {{ command = ['{}', '{}'], tools = ['stuck', 'slow', 'web_search'], timeout = '2s' }}",
+        env::var("INTEROP_PYTHON").unwrap(),
+        from_root("interop/mcp_awkward_server.py"),
+    );
+    let chat = Project::new(&config)
+        .run(&["chat"], "call stuck {}\ncall slow {}\ncall web_search {}\n")
+        .await;
+    assert!(chat.out.contains("no result within its `timeout` of 2s"), "{}{}", chat.out, chat.err);
+    assert_says(&chat.out, "heard: cut \u{fffd}");
+    assert_says(&chat.out, "Allow `web_search`");
+    let request = model.received_requests().await.unwrap().remove(0);
+    assert_eq!(
+        request.body_json::<serde_json::Value>().unwrap()["tools"].as_array().unwrap().len(),
+        3
+    );
+
+    let misspelt = Project::new(config.replace("'slow'", "'sloe'")).run(&["chat"], "").await;
+    assert_says(&misspelt.err, "it has no tool `sloe`");
 }

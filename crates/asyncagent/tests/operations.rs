@@ -128,7 +128,22 @@ async fn a_subagents_run_nests_under_its_supervisors_in_an_exported_trace() {
         spans.iter().find(is_parent).map(|parent| parent.name.as_str())
     };
     assert_eq!(
-        ["echo", "model", "supervisor"].map(parent_of),
+        ["echo", "chat m", "supervisor"].map(parent_of),
         [Some("supervisor"), Some("supervisor"), None]
     );
+    let attributes = |name: &str| {
+        format!("{:?}", spans.iter().find(|span| span.name == name).unwrap().attributes)
+    };
+    for (span, key, value) in [
+        ("supervisor", "gen_ai.operation.name", r#"StringValue("invoke_agent")"#),
+        ("chat m", "gen_ai.operation.name", r#"StringValue("chat")"#),
+        ("chat m", "gen_ai.provider.name", r#"StringValue("openai")"#),
+        ("chat m", "gen_ai.request.model", r#"StringValue("m")"#),
+        ("chat m", "gen_ai.usage.input_tokens", "IntValue(7)"),
+    ] {
+        assert_says(
+            &attributes(span),
+            &format!("{key:?}, value: Some(AnyValue {{ value: Some({value})"),
+        );
+    }
 }

@@ -1,183 +1,152 @@
-//! Real models, through `genai`.
+//! Real models, through the providers of `rig-core`.
 
-mod convert;
+mod attachments;
+mod call;
+mod endpoint;
+mod exchange;
 mod fault;
+mod gate;
 mod ollama;
+mod reply;
+mod tools;
+mod transport;
+mod view;
 
-use std::{
-    sync::{Arc, OnceLock},
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
-use asyncagent_core::{Message, Uuid, async_trait, error_chain, hide_secrets, parse_http_url};
-use backon::{ExponentialBuilder, Retryable};
-use fault::Fault;
-use futures::StreamExt;
-use genai::{
-    ModelIden, ServiceTarget,
-    adapter::AdapterKind,
-    chat::{CacheControl, ChatOptions, ChatStreamEvent},
-    resolver::{AuthData, Endpoint},
-};
+use asyncagent_core::{Headers, JsonMap, Message, async_trait, parse_http_url};
+use endpoint::Endpoint;
+use reqwest::header::HeaderMap;
+use serde::{Deserialize, Serialize};
+use transport::Pool;
 
 use crate::{Model, ModelError, ModelRequest};
 
-/// A reasoning model can be silent for minutes. Past this, the connection counts as dead.
-const SILENCE_LIMIT: Duration = Duration::from_secs(600);
-const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+/// How much a model reasons before it answers. Not every model has every level.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the names are the providers' own")]
+pub enum ReasoningEffort {
+    #[serde(alias = "off")]
+    None,
+    Minimal,
+    Low,
+    Medium,
+    High,
+    XHigh,
+    Max,
+}
 
-/// A model at OpenAI or a compatible server, Anthropic, Gemini, Ollama or another provider that
-/// `genai` knows. Replies are streamed, and passing faults are retried up to five times.
+/// A model at OpenAI or a compatible server, Anthropic, Gemini, Ollama and others.
+///
+/// It streams replies, waits out outages and rate limits, and shows the model as much of any
+/// history as it takes. Clones share their connections, so one for each user's key is cheap.
 #[derive(Clone)]
+#[must_use]
 pub struct Provider {
-    /// Made on first use, since reading the system's certificates is slow.
-    clients: Arc<OnceLock<Result<(reqwest::Client, genai::Client), String>>>,
-    model: ModelIden,
-    base_url: Option<String>,
-    api_key: Option<AuthData>,
+    endpoint: Arc<Endpoint>,
+    pool: Arc<Pool>,
+    api_key: Option<String>,
+    headers: HeaderMap,
+    temperature: Option<f64>,
+    max_tokens: Option<u64>,
+    reasoning_effort: Option<ReasoningEffort>,
+    extra_body: JsonMap,
+    idle_timeout: Duration,
 }
 
 impl Provider {
     /// A model named `provider:model`, such as `openai:NAME` or `ollama:NAME:TAG`.
     pub fn new(name: &str) -> Result<Self, ModelError> {
-        const USUAL: &str = "openai, anthropic, gemini or ollama";
-        let parts =
-            name.trim().split_once(':').map(|(provider, model)| (provider.trim(), model.trim()));
-        let Some((provider, model)) = parts.filter(|(_, model)| !model.is_empty()) else {
-            return Err(ModelError(format!(
-                "`{name}` isn't `provider:model`: put {USUAL} and a colon before the name"
-            )));
-        };
-        let kind = AdapterKind::from_lower_str(&provider.to_lowercase()).ok_or_else(|| {
-            ModelError(format!("there is no provider `{provider}`: use one such as {USUAL}"))
-        })?;
         Ok(Self {
-            clients: Arc::default(),
-            model: ModelIden::new(kind, model),
-            base_url: None,
+            endpoint: Arc::new(Endpoint::named(name)?),
+            pool: Arc::default(),
             api_key: None,
+            headers: HeaderMap::new(),
+            temperature: None,
+            max_tokens: None,
+            reasoning_effort: None,
+            extra_body: JsonMap::new(),
+            idle_timeout: Duration::from_secs(600),
         })
     }
 
     /// Talks to another server. It gets no key but one from [`with_api_key`](Self::with_api_key).
     pub fn with_base_url(self, url: &str) -> Result<Self, ModelError> {
-        let mut url = parse_http_url(url).map_err(ModelError)?;
-        url.set_path(&format!("{}/", url.path().trim_end_matches('/')));
-        Ok(Self { base_url: Some(url.into()), ..self })
+        let endpoint = self.endpoint.at(parse_http_url(url).map_err(ModelError)?);
+        Ok(Self { endpoint: Arc::new(endpoint), pool: Arc::default(), ..self })
     }
 
     /// Uses this key, and not the provider's usual variable.
     pub fn with_api_key(self, key: impl Into<String>) -> Self {
-        Self { api_key: Some(AuthData::from_single(key)), ..self }
+        Self { api_key: Some(key.into()), ..self }
+    }
+
+    /// Sends these with each request, in place of any with the same names.
+    pub fn with_headers(mut self, headers: &Headers) -> Result<Self, ModelError> {
+        self.headers.extend(asyncagent_http::header_map(headers).map_err(ModelError)?);
+        Ok(self)
+    }
+
+    /// Adds one of the [headers](Self::with_headers).
+    pub fn with_header(
+        self,
+        name: impl Into<String>,
+        value: impl Into<String>,
+    ) -> Result<Self, ModelError> {
+        let mut headers = Headers::default();
+        headers.insert(name, value);
+        self.with_headers(&headers)
+    }
+
+    /// Sets the sampling temperature.
+    pub fn with_temperature(self, temperature: f64) -> Self {
+        Self { temperature: Some(temperature), ..self }
+    }
+
+    /// Sets the most tokens in one reply.
+    pub fn with_max_tokens(self, tokens: u64) -> Self {
+        Self { max_tokens: Some(tokens), ..self }
+    }
+
+    /// Sets how much the model reasons.
+    pub fn with_reasoning_effort(self, effort: ReasoningEffort) -> Self {
+        Self { reasoning_effort: Some(effort), ..self }
+    }
+
+    /// Merges these fields into each request's body, over ours.
+    pub fn with_extra_body(self, extra_body: JsonMap) -> Self {
+        Self { extra_body, ..self }
+    }
+
+    /// How long a reply may bring nothing new before it is asked for again. The default is ten
+    /// minutes, since a model that reasons can be silent for several.
+    pub fn with_idle_timeout(self, idle_timeout: Duration) -> Self {
+        Self { idle_timeout, ..self }
     }
 
     /// The environment variable that the key will be read from, if one is needed.
     pub fn key_variable(&self) -> Option<&'static str> {
-        let needed = self.base_url.is_none() && self.api_key.is_none();
-        self.model.adapter_kind.default_key_env_name().filter(|_| needed)
+        self.endpoint.key_variable().filter(|_| self.api_key.is_none() && self.endpoint.needs_key())
     }
 
-    fn clients(&self) -> Result<&(reqwest::Client, genai::Client), Fault> {
-        let build = || {
-            // A key in a provider's own header would follow a redirect to any host.
-            let http =
-                reqwest::Client::builder().redirect(reqwest::redirect::Policy::none()).build();
-            let http = http.map_err(|error| error_chain(&error))?;
-            let client = genai::Client::builder().with_reqwest(http.clone()).build();
-            Ok((http, client.map_err(|error| error.to_string())?))
-        };
-        self.clients.get_or_init(build).as_ref().map_err(Fault::lasting)
-    }
-
-    async fn attempt(&self, request: ModelRequest<'_>) -> Result<Message, Fault> {
-        let mut target = self.clients()?.1.resolve_service_target(self.model.clone()).await?;
-        if let Some(url) = &self.base_url {
-            (target.endpoint, target.auth) =
-                (Endpoint::from_owned(url.as_str()), AuthData::from_single("none"));
-        }
-        target.auth = self.api_key.clone().unwrap_or(target.auth);
-        let key = target
-            .auth
-            .single_key_value()
-            .ok()
-            .filter(|_| self.api_key.is_some() || self.key_variable().is_some());
-        self.exchange(target, request).await.map_err(|fault| {
-            let text = hide_secrets(fault.text, key.as_deref());
-            Fault { text: text.chars().take(1_000).collect(), ..fault }
-        })
-    }
-
-    async fn exchange(
-        &self,
-        target: ServiceTarget,
-        request: ModelRequest<'_>,
-    ) -> Result<Message, Fault> {
-        let ((http, client), endpoint) = (self.clients()?, target.endpoint.clone());
-        let mut options = ChatOptions::default()
-            .with_capture_content(true)
-            .with_capture_tool_calls(true)
-            .with_capture_reasoning_content(true)
-            .with_capture_usage(true)
-            .with_stream_header_timeout(SILENCE_LIMIT)
-            .with_stream_read_timeout(SILENCE_LIMIT);
-        let kind = self.model.adapter_kind;
-        // The others cache a repeated prefix without being asked.
-        if kind == AdapterKind::Anthropic {
-            options = options.with_cache_control(CacheControl::Ephemeral);
-        }
-
-        let mut events = client
-            .exec_chat_stream(target, convert::request(request, kind), Some(&options))
-            .await?
-            .stream;
-        let id = Uuid::now_v7().to_string();
-        while let Some(event) = events.next().await {
-            match event? {
-                ChatStreamEvent::Chunk(chunk) => (request.on_text)(&id, &chunk.content),
-                ChatStreamEvent::End(end) => {
-                    if kind == AdapterKind::Ollama {
-                        ollama::check_fit(
-                            http,
-                            endpoint.base_url(),
-                            &self.model.model_name,
-                            request,
-                        )
-                        .await?;
-                    }
-                    return Fault::of_ending(&end, kind)
-                        .map_or_else(|| Ok(convert::reply(end, id, kind)), Err);
-                }
-                _ => {}
-            }
-        }
-        Err(Fault::broke_off())
+    fn key(&self) -> Option<String> {
+        let from_variable = || std::env::var(self.endpoint.key_variable()?).ok();
+        let key = self.api_key.clone().or_else(from_variable)?;
+        Some(key.trim().to_owned()).filter(|key| !key.is_empty())
     }
 }
 
 #[async_trait]
 impl Model for Provider {
+    fn name(&self) -> &str {
+        &self.endpoint.model
+    }
+
     async fn reply(&self, request: ModelRequest<'_>) -> Result<Message, ModelError> {
-        let backoff = ExponentialBuilder::new()
-            .with_min_delay(Duration::from_millis(500))
-            .with_max_times(5)
-            .with_jitter();
-        (|| self.attempt(request))
-            .retry(backoff)
-            .when(|fault| fault.passing)
-            .adjust(|fault, pause| {
-                pause.map(|pause| fault.retry_after.unwrap_or(pause).min(LONGEST_PAUSE))
-            })
-            .notify(|fault, pause| {
-                metrics::counter!("asyncagent_retries_total", "of" => "model").increment(1);
-                // What follows the colon is the provider's, and may quote the conversation.
-                let cause = fault.text.split(':').next();
-                tracing::warn!(cause, "the model call failed, and is retried in {pause:.1?}");
-            })
-            .await
-            .map_err(|fault| {
-                let (provider, name) =
-                    (self.model.adapter_kind.as_lower_str(), &self.model.model_name);
-                ModelError(format!("the model {provider}:{name} failed: {}", fault.text))
-            })
+        let Endpoint { provider, model, .. } = &*self.endpoint;
+        let reply = call::reply(self, request).await;
+        reply.map_err(|fault| ModelError(format!("the model {provider}:{model} failed: {fault}")))
     }
 }

@@ -44,7 +44,13 @@ pub fn ending(ending: &Ending) {
 
 pub fn committed(change: &Change) {
     if let Some((graph_id, usage)) = &change.spent {
-        for (kind, tokens) in [("input", usage.input_tokens), ("output", usage.output_tokens)] {
+        let kinds = [
+            ("input", usage.input_tokens),
+            ("output", usage.output_tokens),
+            ("cache_read", usage.input_token_details.cache_read),
+            ("cache_creation", usage.input_token_details.cache_creation),
+        ];
+        for (kind, tokens) in kinds.into_iter().filter(|(_, tokens)| *tokens > 0) {
             counter!("asyncagent_tokens_total", "graph" => graph_id.clone(), "kind" => kind)
                 .increment(tokens);
         }

@@ -40,7 +40,7 @@ impl Draft {
         (self.position == next_position && !self.text.is_empty()).then(|| {
             let mut message = Message::ai(self.text);
             message.id = Some(self.message_id);
-            message
+            message.into_partial()
         })
     }
 }
@@ -129,7 +129,7 @@ pub fn spawn(engine: &Arc<Engine>, thread: Arc<Thread>, appended: &[Message], of
 
 fn run_span(engine: &Engine, run: &Run) -> Span {
     let Run { id, thread_id, graph_id, .. } = run;
-    let span = tracing::info_span!(parent: None, "run", otel.name = %graph_id, %graph_id, %thread_id, run_id = %id, status = Empty, otel.status_code = Empty);
+    let span = tracing::info_span!(parent: None, "run", otel.name = %graph_id, %graph_id, %thread_id, run_id = %id, status = Empty, otel.status_code = Empty, gen_ai.operation.name = Empty, gen_ai.agent.name = Empty, gen_ai.conversation.id = Empty);
     if let Some(cause) = engine.causes.take(thread_id, |run_id| run_id == id) {
         span.follows_from(&cause);
     }

@@ -80,7 +80,11 @@ pub fn decide(id: &ThreadId, facts: Facts, op: Op, now: Timestamp) -> Result<Cha
             held_by(owner)?;
             let last = thread.last.as_ref().ok_or(ServerError::Replaced)?;
             let mut run = NewRun::new(last.graph_id.clone(), []);
-            run.settings = RunSettings { strategy: Strategy::Enqueue, ..(*last.settings).clone() };
+            run.settings = RunSettings {
+                strategy: Strategy::Enqueue,
+                attended: false,
+                ..(*last.settings).clone()
+            };
             edit.add_run(run, fresh_id, worker)?;
         }
         Op::Release { owner, exit } => {

@@ -1,9 +1,6 @@
 //! The three kinds of configured agent.
 
-mod command;
-mod mcp_tools;
-mod process_group;
-mod program;
+mod programs;
 
 use std::{collections::HashMap, time::Duration};
 
@@ -12,7 +9,6 @@ use asyncagent_agent::{Agent, Provider};
 use asyncagent_asgi_local::{Graph, RunContext, Server};
 use asyncagent_core::{Message, Role};
 use asyncagent_middleware::Middleware;
-use command::CommandAgent;
 
 use crate::config::{self, AgentConfig, Config};
 
@@ -21,10 +17,10 @@ pub async fn register(config: &Config, server: &Server) -> Result<HashMap<String
     let (mut models, mut commands, mut supervisors) = (Vec::new(), Vec::new(), HashMap::new());
     for (name, agent) in &config.agents {
         if agent.command.is_some() {
-            commands.push((name, CommandAgent::new(config, name, agent)?));
+            commands.push((name, programs::command_agent(config, name, agent)?));
         } else if let Some(model) = &agent.model {
             let mut built = model_agent(provider(config, name, agent, model)?, agent);
-            built = mcp_tools::load(config, name, agent)
+            built = programs::mcp_tools(config, name, agent)
                 .await?
                 .into_iter()
                 .fold(built, Agent::with_tool);
@@ -66,6 +62,20 @@ fn provider(config: &Config, name: &str, agent: &AgentConfig, model: &str) -> Re
             .with_base_url(url)
             .map_err(|error| mistake("base_url", format!("`base_url`: {error}")))?;
     }
+    provider = provider
+        .with_headers(&agent.headers)
+        .map_err(|error| mistake("headers", format!("`headers`: {error}")))?
+        .with_extra_body(agent.extra_body.clone());
+    if let Some(temperature) = agent.temperature {
+        if !(temperature.is_finite() && temperature >= 0.0) {
+            return Err(mistake("temperature", "`temperature` must be a number, 0 or more".into()));
+        }
+        provider = provider.with_temperature(temperature);
+    }
+    provider =
+        agent.max_tokens.map(u64::from).into_iter().fold(provider, Provider::with_max_tokens);
+    provider = agent.reasoning_effort.into_iter().fold(provider, Provider::with_reasoning_effort);
+    provider = agent.idle_timeout.into_iter().fold(provider, Provider::with_idle_timeout);
     if let Some(variable) = &agent.api_key_env {
         // People paste the key itself here, so only what looks like a name is repeated.
         let is_name =
@@ -94,16 +104,12 @@ fn model_agent(provider: Provider, config: &AgentConfig) -> Agent {
     if config.ask_person {
         agent = agent.with_questions();
     }
-    if let Some(steps) = config.max_steps {
-        agent = agent.with_max_steps(steps.get());
-    }
-    if let Some(tokens) = config.token_budget {
-        agent = agent.with_token_budget(tokens);
-    }
-    if let Some(tokens) = config.compact_at {
-        agent = agent.with_compaction_at(tokens);
-    }
-    agent
+    agent = config.max_steps.map(usize::from).into_iter().fold(agent, Agent::with_max_steps);
+    agent =
+        config.max_concurrent.map(usize::from).into_iter().fold(agent, Agent::with_max_concurrent);
+    agent = config.token_budget.into_iter().fold(agent, Agent::with_token_budget);
+    agent = config.retry_for.into_iter().fold(agent, Agent::with_retry_for);
+    config.compact_at.into_iter().fold(agent, Agent::with_compaction_at)
 }
 
 pub fn middleware(config: &Config, subagents: &[String], server: &Server) -> Result<Middleware> {

@@ -201,7 +201,7 @@ impl Chat {
                     Some(_) => NewRun::answering(self.agent.as_str(), line),
                     None => NewRun::new(self.agent.as_str(), [Message::human(line)]),
                 };
-                self.server.create_run(&self.thread.id, run).await?;
+                self.server.create_run(&self.thread.id, run.attended()).await?;
             }
         }
         Ok(())

@@ -1,10 +1,8 @@
 //! The chat's own commands, by which a person sees, cancels and answers tasks.
 
 use anyhow::{Result, bail};
-use asyncagent_core::Status;
+use asyncagent_core::{Status, one_line};
 use asyncagent_middleware::{Conversation, Middleware, TaskView};
-
-use crate::terminal::one_line;
 
 pub const HELP: &str = "/tasks             list this conversation's tasks
 /cancel ID         stop a task

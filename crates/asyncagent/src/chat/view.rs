@@ -4,11 +4,10 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use asyncagent_asgi_local::{RunQuery, Server, Thread};
-use asyncagent_core::{Message, Role, Status, TaskId, ThreadId, Unanswered};
+use asyncagent_core::{Message, Role, Status, TaskId, ThreadId, Unanswered, one_line};
 use asyncagent_middleware::{Names, TaskMetadata, is_notice, is_roster};
 
 use super::input::Printer;
-use crate::terminal::one_line;
 
 pub struct View {
     server: Server,
@@ -20,6 +19,8 @@ pub struct View {
     next: (usize, u64),
     /// The id of the reply that is being streamed, and how much of it is shown.
     streamed: (String, usize),
+    /// Whether the person has been told that the model is being waited for.
+    told_of_wait: bool,
 }
 
 /// What [`View::catch_up`] found.
@@ -44,6 +45,7 @@ impl View {
             columns,
             next,
             streamed: Default::default(),
+            told_of_wait: false,
         }
     }
 
@@ -75,6 +77,7 @@ impl View {
             }
         }
         self.stream(&thread);
+        self.show_wait(&thread);
 
         let ended = thread.current.as_ref().map_or(thread.run_count, |run| run.number);
         let mut errors = Vec::new();
@@ -97,6 +100,16 @@ impl View {
         }
         self.next = (thread.message_count, ended);
         Ok(Update { thread, errors, askers })
+    }
+
+    /// Once for each outage, and only to a person.
+    fn show_wait(&mut self, thread: &Thread) {
+        let activity = thread.current.as_ref().and_then(|run| run.activity.as_deref());
+        let wait = activity.filter(|activity| activity.starts_with("waiting for its model: "));
+        if let Some(wait) = wait.filter(|_| !self.told_of_wait && self.columns.is_some()) {
+            (self.print)(&format!("  The agent is {wait}."));
+        }
+        self.told_of_wait = wait.is_some();
     }
 
     /// Prints the lines of the reply that are complete, since the prompt is below them.

@@ -176,6 +176,8 @@ fn reword(message: &str) -> String {
         ("struct EchoConfig", "a table, such as {}"),
         ("a duration", "a duration with a unit, such as \"10m\""),
         ("a nonzero usize", "a whole number, 1 or more"),
+        ("a nonzero u64", "a whole number, 1 or more"),
+        ("f64", "a number, without quotes"),
         ("usize", "a whole number, without quotes"),
         ("u32", "a whole number, without quotes"),
         ("u64", "a whole number, without quotes"),

@@ -9,7 +9,8 @@ use std::{
 };
 
 use anyhow::{Error, Result};
-use asyncagent_core::{AsyncSubAgent, Headers, SpecError};
+use asyncagent_agent::ReasoningEffort;
+use asyncagent_core::{AsyncSubAgent, Headers, JsonMap, SpecError};
 use document::Document;
 use serde::Deserialize;
 
@@ -51,6 +52,17 @@ pub struct AgentConfig {
     pub model: Option<String>,
     pub base_url: Option<String>,
     pub api_key_env: Option<String>,
+    #[serde(default)]
+    pub headers: Headers,
+    pub temperature: Option<f64>,
+    pub max_tokens: Option<std::num::NonZeroU64>,
+    pub reasoning_effort: Option<ReasoningEffort>,
+    #[serde(default)]
+    pub extra_body: JsonMap,
+    #[serde(default, with = "humantime_serde")]
+    pub retry_for: Option<Duration>,
+    #[serde(default, deserialize_with = "time_limit")]
+    pub idle_timeout: Option<Duration>,
     pub system_prompt: Option<String>,
     #[serde(default)]
     pub subagents: Vec<String>,
@@ -75,13 +87,21 @@ pub struct AgentConfig {
     pub echo: Option<EchoConfig>,
 }
 
-/// Each kind of agent, with the keys that only it has.
+/// Each kind of agent, with the keys that it can have.
 const KINDS: [(&str, &[&str]); 3] = [
     (
         "model",
         &[
             "base_url",
             "api_key_env",
+            "headers",
+            "temperature",
+            "max_tokens",
+            "reasoning_effort",
+            "extra_body",
+            "retry_for",
+            "idle_timeout",
+            "max_concurrent",
             "system_prompt",
             "subagents",
             "ask_person",
@@ -106,6 +126,18 @@ pub struct McpConfig {
     pub url: Option<String>,
     #[serde(default)]
     pub headers: Headers,
+    pub tools: Option<Vec<String>>,
+    #[serde(default, deserialize_with = "time_limit")]
+    pub timeout: Option<Duration>,
+}
+
+/// Zero often means "no limit" elsewhere, and here would fail every call.
+fn time_limit<'de, D: serde::Deserializer<'de>>(text: D) -> Result<Option<Duration>, D::Error> {
+    let limit: Duration = humantime_serde::deserialize(text)?;
+    match limit.is_zero() || limit > AsyncSubAgent::MAX_TIMEOUT {
+        true => Err(serde::de::Error::custom("a time limit must be above zero and at most a year")),
+        false => Ok(Some(limit)),
+    }
 }
 
 #[derive(Deserialize)]
@@ -148,6 +180,7 @@ impl Config {
             // An address and a key for one provider must not be used with another.
             if agent.model.as_deref().is_some_and(|before| provider(before) != provider(model)) {
                 (agent.base_url, agent.api_key_env) = (None, None);
+                (agent.headers, agent.extra_body) = Default::default();
             }
             agent.model = Some(model.into());
         }
@@ -200,9 +233,10 @@ impl Config {
                     format!("agent `{name}` needs exactly one of `model`, `command` and `echo`"),
                 ));
             }
-            for ((kind, keys), _) in KINDS.iter().zip(given).filter(|(_, given)| !given) {
-                if let Some(key) = keys.iter().find(|key| self.document.has(&["agents", name, key]))
-                {
+            let own = KINDS[given.iter().position(|given| *given).unwrap_or(0)].1;
+            for (kind, keys) in KINDS {
+                let mut foreign = keys.iter().filter(|key| !own.contains(key));
+                if let Some(key) = foreign.find(|key| self.document.has(&["agents", name, key])) {
                     return Err(self.mistake(
                         &["agents", name, key],
                         format!("`{key}` is only for an agent with `{kind}`: remove it"),

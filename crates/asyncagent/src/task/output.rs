@@ -2,10 +2,10 @@
 
 use std::io::{self, IsTerminal, Write};
 
-use asyncagent_core::{Message, Observation, Role, Status, TaskRef};
+use asyncagent_core::{Message, Observation, Role, Status, TaskRef, one_line};
 use serde_json::{Value, json};
 
-use crate::terminal::{harmless, one_line, say, warn};
+use crate::terminal::{harmless, say, warn};
 
 /// A task, and what was last seen of it.
 pub struct Row {
@@ -27,6 +27,7 @@ impl Row {
         json!({
             "task_id": task.task_id, "run_id": task.run_id, "graph_id": graph_id, "description": description,
             "status": seen.status, "result": seen.result.as_ref().map(|result| result.text()), "attachments": attachments,
+            "result_is_earlier": seen.result_is_earlier,
             "error": seen.error, "question": seen.question.as_ref().map(|question| &question.value),
             "progress": seen.progress, "usage": seen.usage,
         })
@@ -74,6 +75,9 @@ impl Output {
         }
         say(&row.summary());
         let Observation { result, error, question, .. } = &row.seen;
+        if row.seen.result_is_earlier {
+            warn(Observation::EARLIER);
+        }
         result.iter().for_each(|result| say(&result.text()));
         error.iter().for_each(|error| say(&format!("error: {error}")));
         if let Some(question) = question {

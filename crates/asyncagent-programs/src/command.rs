@@ -1,14 +1,9 @@
 //! Any program as an agent: the task on its stdin, the result on its stdout.
 
-use std::{
-    fmt::Write,
-    process::{ExitStatus, Stdio},
-    time::Duration,
-};
+use std::{fmt::Write, process::ExitStatus, time::Duration};
 
-use anyhow::Result;
 use asyncagent_asgi_local::{Graph, GraphError, RunContext, Step};
-use asyncagent_core::{Message, Role, Uuid, async_trait};
+use asyncagent_core::{Message, Role, Uuid, async_trait, one_line};
 use serde_json::json;
 use tokio::{
     io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader},
@@ -16,17 +11,16 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use super::program::Program;
-use crate::{
-    config::{AgentConfig, Config},
-    terminal::one_line,
-};
+use crate::Program;
 
 const DEFAULT_CONCURRENCY: usize = 4;
 const MAX_OUTPUT: usize = 32 << 20;
 /// How much of the end of stderr an error shows.
 const STDERR_TAIL: usize = 2_000;
 
+/// A graph that runs a program for each run. A non-zero exit is an error, and lines on its
+/// standard error show as progress.
+#[must_use]
 pub struct CommandAgent {
     program: Program,
     max_concurrent: usize,
@@ -34,19 +28,19 @@ pub struct CommandAgent {
 }
 
 impl CommandAgent {
-    pub fn new(config: &Config, name: &str, agent: &AgentConfig) -> Result<Self> {
-        let words = agent.command.as_deref().unwrap_or_default();
-        Ok(Self {
-            program: Program::new(
-                config,
-                &["agents", name],
-                words,
-                &agent.env,
-                agent.cwd.as_deref(),
-            )?,
-            max_concurrent: agent.max_concurrent.map_or(DEFAULT_CONCURRENCY, Into::into),
-            rerun: agent.rerun,
-        })
+    /// Runs this program, four at a time.
+    pub fn new(program: Program) -> Self {
+        Self { program, max_concurrent: DEFAULT_CONCURRENCY, rerun: false }
+    }
+
+    /// How many may run at once. Others are `pending`.
+    pub fn with_max_concurrent(self, max_concurrent: usize) -> Self {
+        Self { max_concurrent, ..self }
+    }
+
+    /// Whether to run it again after a restart cut it off. By default that is an error.
+    pub fn with_rerun(self, rerun: bool) -> Self {
+        Self { rerun, ..self }
     }
 }
 
@@ -101,7 +95,7 @@ impl Graph for CommandAgent {
         if run.attempt() > 1 && !self.rerun {
             return Err(format!("`{name}` was interrupted by a restart. It may have had effects, so it was not run again").into());
         }
-        let (mut child, group) = self.program.spawn(Stdio::piped())?;
+        let (mut child, group) = self.program.spawn()?;
         let (stdin, stdout, stderr) =
             (child.stdin.take(), child.stdout.take(), child.stderr.take());
         let (id, mut output, mut complaints) =

@@ -1,3 +1,13 @@
+//! Text made fit to show.
+
+/// The start of a text, on one line.
+pub fn one_line(text: &str, limit: usize) -> String {
+    let mut words =
+        text.split_whitespace().flat_map(|word| " ".chars().chain(word.chars())).skip(1);
+    let line: String = words.by_ref().take(limit).collect();
+    if words.next().is_some() { line + "…" } else { line }
+}
+
 /// Replaces credentials in an error's text, since some servers quote them back.
 pub fn hide_secrets<'a>(mut text: String, secrets: impl IntoIterator<Item = &'a str>) -> String {
     // The last word is the token of `Bearer TOKEN`. A very short one would match ordinary text.

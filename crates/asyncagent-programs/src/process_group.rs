@@ -4,6 +4,7 @@ use std::io;
 
 use tokio::process::Command;
 
+/// All of a program's processes, which end when this is dropped.
 #[cfg(unix)]
 pub struct ProcessGroup {
     id: rustix::process::Pid,
@@ -13,7 +14,7 @@ pub struct ProcessGroup {
 #[cfg(unix)]
 impl ProcessGroup {
     /// Has `command` start in a new group.
-    pub fn around(command: &mut Command) -> io::Result<Self> {
+    pub(crate) fn around(command: &mut Command) -> io::Result<Self> {
         use std::process::Stdio;
         // The group's leader waits on a pipe that only we hold, which closes even on `kill -9`.
         let keeper = Command::new("/bin/sh")
@@ -39,12 +40,13 @@ impl Drop for ProcessGroup {
     }
 }
 
+/// All of a program's processes.
 #[cfg(not(unix))]
 pub struct ProcessGroup;
 
 #[cfg(not(unix))]
 impl ProcessGroup {
-    pub fn around(_: &mut Command) -> io::Result<Self> {
+    pub(crate) fn around(_: &mut Command) -> io::Result<Self> {
         Err(io::Error::other(
             "command agents need Linux or macOS, where all of a command's processes can be stopped",
         ))
