@@ -121,7 +121,7 @@ async function served() {
   await is("cancelled");
   await row("call start_async_task").click();
   await page.getByRole("link", { name: "slow · cancelled" }).click();
-  await says("later orders");
+  await says("new orders");
 
   await start("boss", 'call ask_person {"question": "Which colour?"}');
   await page.locator("#asked", { hasText: "Which colour?" }).waitFor();

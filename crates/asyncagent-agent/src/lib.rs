@@ -21,7 +21,7 @@ pub use model::{Model, ModelError, ModelRequest};
 #[cfg(feature = "providers")]
 pub use provider::{Provider, ReasoningEffort};
 pub use scripted::ScriptedModel;
-pub use storage::{saved_tasks, saving};
+pub use storage::{saved_tasks, saving, saving_cancel};
 pub use tool::{FnTool, Tool};
 
 /// Compiles and runs the examples in the project's manual.

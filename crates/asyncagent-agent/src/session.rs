@@ -77,7 +77,11 @@ impl<'a> Session<'a> {
     pub async fn save(&mut self, command: Command) -> Result<(), GraphError> {
         if !command.is_empty() {
             self.run.save(self.step(&command)).await?;
+            let closes_tasks = command.tasks.iter().any(|record| !record.is_open());
             self.conversation.apply(command);
+            if let Some(subagents) = self.agent.subagents.as_ref().filter(|_| closes_tasks) {
+                subagents.follow(&self.conversation);
+            }
         }
         Ok(())
     }

@@ -5,13 +5,10 @@ use std::time::Duration;
 use asyncagent_asgi_local::{GraphError, Standby};
 use asyncagent_core::{Question, Status, TaskId, TaskRecord};
 use asyncagent_middleware::{Middleware, TaskError, is_roster};
-use serde_json::json;
 use tokio::time::{sleep, timeout};
 
 use crate::session::Session;
 
-/// The field that marks a question as one that a task passes up from a task of its own.
-const RELAYED_FOR: &str = "asked_by_task";
 /// How long to leave a server that can't be reached.
 const PAUSE: Duration = Duration::from_secs(5);
 
@@ -51,9 +48,11 @@ impl Session<'_> {
         let mut waiting = subagents.conversation(self.conversation.id.clone());
         waiting.tasks =
             self.conversation.tasks.open().filter(|record| is_waiting(record)).cloned().collect();
-        let tasks =
-            subagents.tasks(&waiting).await.into_iter().filter(|task| is_waiting(&task.record));
-        tasks.filter_map(|task| Some((task.record.task_id.clone(), task.seen?.question?))).collect()
+        let tasks = subagents.tasks(&waiting).await;
+        tasks
+            .iter()
+            .filter_map(|task| Some((task.id().clone(), task.question()?.clone())))
+            .collect()
     }
 
     /// Only the top of the tree has a person, so a question travels up, and its answer down.
@@ -61,13 +60,14 @@ impl Session<'_> {
         let Some((task_id, asked)) = self.open_questions(subagents).await.into_iter().next() else {
             return Ok(false);
         };
-        let answer = self
-            .run
-            .ask(json!({"question": asked.text(), RELAYED_FOR: task_id, "id": asked.id}))?;
+        let answer = self.run.ask(asked.relayed_for(task_id.as_str()))?;
         loop {
-            match subagents.answer(&self.conversation, task_id.as_str(), answer.clone()).await {
+            match subagents
+                .answer(&self.conversation, task_id.as_str(), &asked.id, answer.clone())
+                .await
+            {
                 Ok(command) => return self.save(command).await.map(|()| true),
-                Err(TaskError::NotWaiting(_)) => return Ok(true),
+                Err(TaskError::NotWaiting(_) | TaskError::OtherQuestion(_)) => return Ok(true),
                 Err(TaskError::Client(error)) if error.is_transient() => {
                     self.run.idle(sleep(PAUSE)).await
                 }
@@ -89,20 +89,18 @@ impl Session<'_> {
             }
         }
         self.save(subagents.settle(&self.conversation).await).await?;
-        match last.question {
+        match last.open_question().map(Question::source) {
             None => match self.pause_before_retry().await? {
                 Some(pause) => _ = timeout(pause, subagents.wake(&self.conversation)).await,
                 None if self.conversation.tasks.open().len() == 0 => return Ok(Standby::Done),
                 None => subagents.wake(&self.conversation).await,
             },
             // The person may answer the task that asked, directly.
-            Some(question) if question.value.get(RELAYED_FOR).is_some() => {
-                let [task_id, id] = [RELAYED_FOR, "id"]
-                    .map(|field| question.value[field].as_str().unwrap_or_default());
-                subagents.question_closed(&self.conversation, task_id, id).await;
+            Some(Some((task_id, id))) => {
+                subagents.question_closed(&self.conversation, task_id, id).await
             }
             // A wake would drop its own question. Outcomes wait for the run that takes the answer.
-            Some(_) => {
+            Some(None) => {
                 subagents.wake(&self.conversation).await;
                 std::future::pending().await
             }

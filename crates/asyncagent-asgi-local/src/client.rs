@@ -5,7 +5,7 @@ use std::{
 
 use async_trait::async_trait;
 use asyncagent_core::{
-    AsyncSubAgent, Client, ClientError, Features, Hint, JsonMap, Launch, Observation, RunId,
+    AsyncSubAgent, Client, ClientError, Entry, Features, Hint, JsonMap, Launch, Observation, RunId,
     RunRequest, SpecError, TaskRef, ThreadId, UpdateStrategy, Uuid,
 };
 use futures::{StreamExt, stream::BoxStream};
@@ -127,6 +127,17 @@ impl Client for LocalClient {
     async fn search(&self, metadata: &JsonMap) -> Result<Vec<ThreadId>, ClientError> {
         let query = ThreadQuery { metadata: metadata.clone(), ..ThreadQuery::default() };
         Ok(self.server.search(&query).await?.iter().map(|thread| thread.id.clone()).collect())
+    }
+
+    async fn entry(&self, thread_id: &ThreadId) -> Result<Entry, ClientError> {
+        let thread = self.server.thread(thread_id).await?;
+        let newest = thread.queue.last().map(|(run, _)| run).or(thread.latest());
+        let run = newest.ok_or_else(|| ClientError::NotFound(format!("task {thread_id}")))?;
+        Ok(Entry::new(
+            TaskRef::new(thread_id.clone(), run.id.clone()),
+            &*run.graph_id,
+            (*thread.metadata).clone(),
+        ))
     }
 
     fn check_batch<'a>(

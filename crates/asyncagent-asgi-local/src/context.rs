@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use serde_json::Value;
 
 use crate::{
-    Draft, GraphError, Run, ServerError, Step, Thread,
+    Draft, GraphError, Run, Server, ServerError, Step, Thread,
     engine::{Engine, outlast_store, worker::Worker},
     error::Interruption,
     store::Op,
@@ -31,6 +31,8 @@ struct Shared {
     writes: tokio::sync::Mutex<u64>,
     message_count: AtomicUsize,
     unused_answers: Mutex<Vec<(Value, Value)>>,
+    /// Each wait in `idle` holds a clone.
+    idlers: Arc<()>,
 }
 
 impl RunContext {
@@ -63,7 +65,16 @@ impl RunContext {
             messages,
             state,
             writes: tokio::sync::Mutex::new(0),
+            idlers: Arc::default(),
         })))
+    }
+
+    pub(crate) fn thread(&self) -> &Thread {
+        &self.0.thread
+    }
+
+    pub(crate) fn server(&self) -> Server {
+        Server { engine: self.0.engine.clone() }
     }
 
     /// The thread's id. For a task, that is the task's id.
@@ -172,8 +183,14 @@ impl RunContext {
     pub async fn idle<T>(&self, wait: impl Future<Output = T>) -> T {
         let worker = &self.0.worker;
         worker.slot.lock().take();
+        let idler = self.0.idlers.clone();
         let outcome = wait.await;
-        if worker.run_id.is_some() && worker.slot.lock().is_none() {
+        drop(idler);
+        // What another wait is for may need the slot.
+        if Arc::strong_count(&self.0.idlers) == 1
+            && worker.run_id.is_some()
+            && worker.slot.lock().is_none()
+        {
             let slot = worker.hosted.slot(&self.0.engine).await;
             *worker.slot.lock() = slot;
         }

@@ -28,8 +28,8 @@ pub trait Graph: Send + Sync + 'static {
         Ok(Standby::Done)
     }
 
-    /// Stops what a thread that was standing by had going elsewhere. It is called once the thread
-    /// has been deleted, with its last state.
+    /// Stops what a thread that was standing by, or had tasks, had going on other servers. It is
+    /// called once the thread has been deleted, with its last state.
     async fn clean_up(&self, _thread: &ThreadId, _state: JsonMap) {}
 
     /// How many of its runs may be going at once, besides the server's own limit.

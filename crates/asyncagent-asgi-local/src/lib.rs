@@ -1,6 +1,7 @@
 #![doc = include_str!("../README.md")]
 
 mod builder;
+mod child;
 mod client;
 mod context;
 mod engine;
@@ -12,8 +13,10 @@ mod run;
 mod server;
 pub mod store;
 mod thread;
+mod tree;
 
 pub use builder::ServerBuilder;
+pub use child::Child;
 pub use client::LocalClient;
 pub use context::RunContext;
 pub use engine::{

@@ -79,6 +79,14 @@ impl NewRun {
         Self { answer, ..Self::new(graph_id, []) }
     }
 
+    /// Has an answer refused unless the open question is the one with this id.
+    pub fn for_question(mut self, question_id: impl Into<String>) -> Self {
+        if let Some(answer) = &mut self.answer {
+            answer.question_id = Some(question_id.into());
+        }
+        self
+    }
+
     /// Sets what to do about live runs.
     pub fn with_strategy(mut self, strategy: Strategy) -> Self {
         self.settings.strategy = strategy;

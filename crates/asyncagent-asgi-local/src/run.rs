@@ -104,7 +104,7 @@ pub struct Run {
     /// Why it failed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
-    /// What it asked.
+    /// What it asked. It stays if the run is cancelled before it has an answer.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub question: Option<Question>,
     /// The questions that led to it, each with its answer.
@@ -122,6 +122,8 @@ pub struct Run {
     /// Whether it has saved state or begun tasks. Deleting its messages would then lose outcomes.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) irreversible: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) continues: Option<RunId>,
 }
 
 /// The id that LangGraph servers give a graph's assistant.
@@ -140,6 +142,16 @@ pub fn langgraph_status(status: &Status) -> &str {
 }
 
 impl Run {
+    /// The run whose work this is: itself, or the first of those that asked on the way here.
+    pub(crate) fn origin(&self) -> &RunId {
+        self.continues.as_ref().unwrap_or(&self.id)
+    }
+
+    /// What it asked, unless it has been cancelled since.
+    pub fn open_question(&self) -> Option<&Question> {
+        self.question.as_ref().filter(|_| self.status == Status::Waiting)
+    }
+
     /// When it times out, once it has started.
     pub fn deadline(&self) -> Option<Timestamp> {
         self.started_at?.checked_add(self.settings.timeout?).ok()

@@ -15,8 +15,9 @@ use tokio::time::timeout;
 use crate::{
     Changes, Cursor, Draft, Graph, LocalClient, NewRun, Run, RunQuery, ServerBuilder, ServerError,
     Step, Subscription, Thread, ThreadQuery,
-    engine::{Engine, hosted::Hosted, outlast_store, worker::Worker},
+    engine::{Engine, hosted::Hosted, worker::Worker},
     store::{Change, Exit, Op, StoreError},
+    thread::Orphans,
 };
 
 type Result<T> = std::result::Result<T, ServerError>;
@@ -65,7 +66,7 @@ impl Server {
         LocalClient::new(self.clone())
     }
 
-    async fn write(&self, id: &ThreadId, op: Op) -> Result<Change> {
+    pub(crate) async fn write(&self, id: &ThreadId, op: Op) -> Result<Change> {
         self.engine.submit(id, op, None).await
     }
 
@@ -112,6 +113,7 @@ impl Server {
         metadata: JsonMap,
         exists_ok: bool,
     ) -> Result<Arc<Thread>> {
+        self.adopt(&metadata).await?;
         self.write_thread(id, Op::CreateThread { metadata, exists_ok }).await
     }
 
@@ -120,7 +122,7 @@ impl Server {
         self.write_thread(id, Op::PatchThread { metadata }).await
     }
 
-    /// Saves a step on a thread that no graph is working on or standing by for.
+    /// Saves a step on a thread that no graph is working on or standing by for, or state alone on any.
     pub async fn append(&self, id: &ThreadId, step: Step) -> Result<()> {
         self.write(id, Op::Append { step }).await.map(drop)
     }
@@ -128,20 +130,17 @@ impl Server {
     /// Deletes a thread with its runs, messages and state. Its work stops, and so do its tasks.
     pub async fn delete_thread(&self, id: &ThreadId) -> Result<()> {
         let (thread, delete) = (self.thread(id).await?, Op::DeleteThread { idle_before: None });
-        if !thread.standby {
+        if !thread.standby && !thread.has_children {
             return self.write_and_stop(id, delete).await.map(drop);
         }
-        self.cancel_thread(id).await?;
-        let state = self.engine.store.state(id).await?;
         let (server, id) = (self.clone(), id.clone());
         // Once the thread is gone nobody can ask again, so this goes on if its caller is dropped.
         let finish = tokio::spawn(async move {
+            // Its tasks go first, so that a crash leaves none with no parent to stop it.
+            server.write_and_stop(&id, Op::Disown).await?;
+            server.stop_orphans(&id, &Orphans::All).await?;
+            let state = server.engine.store.state(&id).await?;
             server.write_and_stop(&id, delete).await?;
-            // Also those whose launch was cut off, which the state doesn't have.
-            let children = ThreadQuery::children_of(&id);
-            let children = outlast_store(|| server.search(&children)).await?;
-            let live = children.iter().filter(|child| child.is_live());
-            join_all(live.map(|child| outlast_store(|| server.cancel_thread(&child.id)))).await;
             if let Some(hosted) =
                 thread.latest().and_then(|run| server.engine.graph(&run.graph_id).ok())
             {
@@ -244,6 +243,10 @@ impl Server {
         if run.settings.webhook.is_some() && engine.webhooks_due.is_none() {
             return Err(ServerError::NoWebhookSender);
         }
+        let parent = match &run.new_thread {
+            Some(metadata) => self.adopt(metadata).await?,
+            None => None,
+        };
         let offer = hosted.as_ref().and_then(|hosted| hosted.try_offer_in_turn(engine));
         if offer.is_none()
             && hosted
@@ -262,6 +265,9 @@ impl Server {
         let change = engine.submit(thread_id, op, offer).await;
         if !change.as_ref().is_ok_and(|change| change.dirty) {
             engine.causes.take(thread_id, |run_id| *run_id == fresh_id);
+        }
+        if let Some(parent) = parent {
+            self.stop_if_late(parent, thread_id).await;
         }
         change?.subject.ok_or(ServerError::NoRun(fresh_id))
     }
@@ -368,14 +374,15 @@ impl Server {
         self.cancel(thread_id, Some(id), true).await.map(drop)
     }
 
-    /// Cancels all of a thread's live runs, and drops its open question. If it is a task with
-    /// tasks of its own, this gives it up to three seconds to cancel them.
+    /// Cancels all of a thread's live runs, and drops its open question and the follow-ups that
+    /// haven't begun. A task's own tasks stop too, which this waits up to three seconds to see.
     pub async fn cancel_thread(&self, id: &ThreadId) -> Result<()> {
         let mut changes = self.subscribe(id);
         let mut thread = self.cancel(id, None, false).await?.thread;
         let cascade = async {
             while thread.as_ref().is_some_and(|thread| {
-                thread.standby && thread.parent().is_some() && !thread.is_live()
+                (thread.standby && thread.parent().is_some() || thread.orphans.is_some())
+                    && !thread.is_live()
             }) {
                 changes.changed().await;
                 thread = self.engine.store.thread(id).await?;

@@ -25,6 +25,15 @@ pub enum ThreadStatus {
     Error,
 }
 
+/// The tasks that a thread has left behind, and that its next worker stops first.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Orphans {
+    All,
+    /// The children that this run spawned.
+    Of(RunId),
+}
+
 /// A conversation, without its messages and state: its size doesn't grow with its history.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -67,6 +76,11 @@ pub struct Thread {
     /// The limit that it was launched under, which also holds when an update revives it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) max_tasks: Option<usize>,
+    /// Whether it may have tasks on this store. Only then does a stop cost a search for them.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) has_children: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) orphans: Option<Orphans>,
 }
 
 impl Thread {
@@ -90,6 +104,8 @@ impl Thread {
             claim: None,
             open_calls: OpenCalls::default(),
             max_tasks: None,
+            has_children: false,
+            orphans: None,
         }
     }
 
@@ -127,7 +143,7 @@ impl Thread {
 
     /// The question that waits for a person.
     pub fn question(&self) -> Option<&Question> {
-        self.latest()?.question.as_ref()
+        self.latest()?.open_question()
     }
 
     /// Whether it has a run that is pending, running or waiting for a person.
@@ -158,7 +174,9 @@ impl Thread {
                 Some((&run.graph_id, Need::Suspect))
             }
             (Some(run), _) => Some((&run.graph_id, Need::Run)),
-            (None, Some(run)) if self.standby => Some((&run.graph_id, Need::Standby)),
+            (None, Some(run)) if self.standby || self.orphans.is_some() => {
+                Some((&run.graph_id, Need::Standby))
+            }
             _ => None,
         }
     }

@@ -33,6 +33,30 @@ impl TaskRef {
     }
 }
 
+/// A task as its server lists it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Entry {
+    /// Its newest run.
+    pub task: TaskRef,
+    /// Its graph, or the id of that graph's assistant.
+    pub graph_id: String,
+    /// Its thread's metadata.
+    pub metadata: JsonMap,
+}
+
+impl Entry {
+    /// An entry with these fields.
+    pub fn new(task: TaskRef, graph_id: impl Into<String>, metadata: JsonMap) -> Self {
+        Self { task, graph_id: graph_id.into(), metadata }
+    }
+
+    /// The start of what it was asked to do, if its launch was [described](Launch::described).
+    pub fn description(&self) -> &str {
+        self.metadata.get(Launch::DESCRIPTION).and_then(Value::as_str).unwrap_or_default()
+    }
+}
+
 /// What a server does by itself. The supervisor stands in for the rest, while it runs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -95,6 +119,11 @@ pub trait Client: Send + Sync + 'static {
     /// The threads whose metadata contains `metadata`.
     async fn search(&self, _metadata: &JsonMap) -> Result<Vec<ThreadId>, ClientError> {
         Err(ClientError::Unsupported("search for threads"))
+    }
+
+    /// The task on this thread, for a caller that has no record of it.
+    async fn entry(&self, _thread_id: &ThreadId) -> Result<Entry, ClientError> {
+        Err(ClientError::Unsupported("find a task by its id"))
     }
 
     /// Looks at many runs, and gives each answer as it comes, with its run's place in the list. It

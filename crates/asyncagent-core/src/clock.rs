@@ -11,6 +11,10 @@ pub fn now() -> Timestamp {
 
 /// The moment that is `delay` from now.
 pub fn after(delay: Duration) -> Timestamp {
+    #[cfg(feature = "simulation")]
+    if let Some(now) = crate::simulation::now() {
+        return now.checked_add(delay).unwrap_or(Timestamp::MAX);
+    }
     // On a running clock the second reading is never the earlier one, so nothing is skipped.
     let virtual_now = tokio::time::Instant::now().into_std();
     let skipped = virtual_now.saturating_duration_since(std::time::Instant::now());

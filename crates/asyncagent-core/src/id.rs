@@ -5,6 +5,15 @@ use std::{borrow::Borrow, fmt, sync::Arc};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
+/// A new UUID. Later ones sort later.
+pub fn new_id() -> Uuid {
+    #[cfg(feature = "simulation")]
+    if let Some(id) = crate::simulation::next_id() {
+        return id;
+    }
+    Uuid::now_v7()
+}
+
 macro_rules! id {
     ($(#[$doc:meta])* $name:ident) => {
         $(#[$doc])*
@@ -15,7 +24,7 @@ macro_rules! id {
         impl $name {
             /// A new UUID. Later ones sort later, which keeps database indexes compact.
             pub fn generate() -> Self {
-                Uuid::now_v7().into()
+                new_id().into()
             }
 
             /// The id as text.

@@ -117,7 +117,7 @@ impl Message {
 
     /// Adds a tool call, with an id of its own.
     pub fn with_call(mut self, name: impl Into<String>, args: Value) -> Self {
-        let id = format!("call_{}", uuid::Uuid::new_v4().simple());
+        let id = format!("call_{}", crate::new_id().simple());
         self.tool_calls.push(ToolCall::new(id, name, args));
         self
     }

@@ -9,13 +9,27 @@ use crate::{Content, RunId, Status, Usage};
 /// Something that only a person can answer.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Question {
-    /// Tells this question from the next one that the same run asks.
+    /// Tells this question from every other that its task asks.
     pub id: String,
     /// Text, or any JSON that the graph chose.
     pub value: Value,
 }
 
 impl Question {
+    /// The field that marks a question as one that a task passes up from a task of its own.
+    const RELAYED_FOR: &str = "asked_by_task";
+
+    /// What a parent asks in turn, for its task with this id. Each question gives another value, so
+    /// an answer to it is for this one alone.
+    pub fn relayed_for(&self, task_id: &str) -> Value {
+        serde_json::json!({"question": self.text(), Self::RELAYED_FOR: task_id, "id": self.id})
+    }
+
+    /// The ids of the task and of its question, if this one was [relayed](Self::relayed_for).
+    pub fn source(&self) -> Option<(&str, &str)> {
+        self.value[Self::RELAYED_FOR].as_str().zip(self.value["id"].as_str())
+    }
+
     /// The question as a person reads it.
     pub fn text(&self) -> String {
         let text = self.value.as_str().or_else(|| self.value["question"].as_str());

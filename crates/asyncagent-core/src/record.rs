@@ -10,7 +10,7 @@ use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::{Protocol, RunId, Status, TaskId, TaskRef, ThreadId, UpdateStrategy};
+use crate::{Protocol, RunId, Status, TaskId, TaskRef, ThreadId, UpdateStrategy, Usage};
 
 /// Where a task runs. It is saved so that an edited spec can't send a call to another server.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -79,6 +79,9 @@ pub struct RunRecord {
     /// The ids of its questions that the model has been told of.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub reported_questions: BTreeSet<String>,
+    /// The tokens that it took, once it has ended.
+    #[serde(default, skip_serializing_if = "Usage::is_zero")]
+    pub usage: Usage,
 }
 
 impl RunRecord {
@@ -96,6 +99,7 @@ impl RunRecord {
             superseded: false,
             reported: false,
             reported_questions: BTreeSet::new(),
+            usage: Usage::default(),
         }
     }
 
@@ -131,6 +135,7 @@ impl RunRecord {
         self.requested_at = self.requested_at.max(other.requested_at);
         self.run_id = cmp::max(&self.run_id, &other.run_id).clone();
         self.unsent = cmp::max(&self.unsent, &other.unsent).clone();
+        self.usage = self.usage.max(other.usage);
         self.cancel_requested |= other.cancel_requested;
         self.superseded |= other.superseded;
         self.reported |= other.reported;
@@ -221,8 +226,26 @@ impl TaskRecord {
         }
     }
 
+    /// Marks the live runs that `doomed` picks as ones to stop.
+    pub fn request_cancel(&mut self, doomed: impl Fn(&RunRecord) -> bool) {
+        for run in Arc::make_mut(&mut self.runs) {
+            run.cancel_requested |= !run.status.is_terminal() && doomed(run);
+        }
+    }
+
+    /// Whether they say the same, but for when the runs were last seen.
+    pub fn agrees_with(&self, other: &Self) -> bool {
+        let agree = |(ours, theirs): (&RunRecord, &RunRecord)| {
+            RunRecord { observed_at: theirs.observed_at, ..ours.clone() } == *theirs
+        };
+        self.runs.len() == other.runs.len() && self.runs.iter().zip(&*other.runs).all(agree)
+    }
+
     /// Forgets what the model has been told, keeping what the server said.
     pub fn clear_reports(&mut self) {
+        if self.runs.iter().all(|run| !run.reported && run.reported_questions.is_empty()) {
+            return;
+        }
         for run in Arc::make_mut(&mut self.runs) {
             run.reported = false;
             run.reported_questions.clear();
@@ -252,7 +275,9 @@ impl TaskRecord {
         if !Arc::ptr_eq(&self.origin, &other.origin) && other.origin < self.origin {
             self.origin = other.origin.clone();
         }
-        other.runs.iter().for_each(|run| self.merge_run(run));
+        if self.runs != other.runs {
+            other.runs.iter().for_each(|run| self.merge_run(run));
+        }
     }
 }
 

@@ -69,7 +69,7 @@ pub struct RunRequest {
 impl RunRequest {
     /// A request with a new key, caused by the current span.
     pub fn new(graph_id: impl Into<Arc<str>>, messages: Vec<Message>) -> Self {
-        Self::with_key(Uuid::now_v7(), graph_id, messages)
+        Self::with_key(crate::new_id(), graph_id, messages)
     }
 
     /// A request that can be repeated under the same key.

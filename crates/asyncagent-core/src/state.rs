@@ -1,6 +1,9 @@
 use std::{
-    collections::{BTreeMap, HashMap, hash_map::Entry},
-    sync::Arc,
+    collections::{BTreeMap, HashMap, VecDeque, hash_map::Entry},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
 };
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
@@ -15,11 +18,32 @@ pub struct TaskState {
     records: HashMap<TaskId, TaskRecord>,
     open: BTreeMap<TaskId, TaskRecord>,
     live: BTreeMap<Arc<str>, usize>,
+    stamp: Stamp,
+    /// The latest merges, each with the stamp from before it.
+    journal: VecDeque<(Stamp, TaskId)>,
 }
+
+/// Names one value of a [`TaskState`] within this process. Copies share it until one changes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stamp(u64);
+
+impl Default for Stamp {
+    /// One that no state has had.
+    fn default() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self(NEXT.fetch_add(1, Ordering::Relaxed))
+    }
+}
+
+const JOURNAL: usize = 256;
 
 impl TaskState {
     /// The reducer. Any order, grouping or repetition of the same records gives the same state.
     pub fn merge(&mut self, update: TaskRecord) {
+        if self.journal.len() == JOURNAL {
+            self.journal.pop_front();
+        }
+        self.journal.push_back((std::mem::take(&mut self.stamp), update.task_id.clone()));
         let record = match self.records.entry(update.task_id.clone()) {
             Entry::Vacant(entry) => entry.insert(update),
             Entry::Occupied(entry) => {
@@ -38,6 +62,20 @@ impl TaskState {
         if record.is_open() {
             self.open.insert(record.task_id.clone(), record.clone());
         }
+    }
+
+    /// Its present stamp.
+    pub fn stamp(&self) -> Stamp {
+        self.stamp
+    }
+
+    /// The tasks that have changed since it had this stamp. `None` if it never had, or long ago.
+    pub fn changed_since(&self, stamp: Stamp) -> Option<impl Iterator<Item = &TaskRecord>> {
+        let first = match stamp == self.stamp {
+            true => self.journal.len(),
+            false => self.journal.iter().rposition(|(before, _)| *before == stamp)?,
+        };
+        Some(self.journal.range(first..).map(|(_, id)| &self.records[id]))
     }
 
     /// The task with this id.
@@ -92,6 +130,7 @@ impl FromIterator<TaskRecord> for TaskState {
     fn from_iter<I: IntoIterator<Item = TaskRecord>>(records: I) -> Self {
         let mut state = Self::default();
         state.extend(records);
+        state.journal = VecDeque::new();
         state
     }
 }

@@ -6,7 +6,7 @@ use serde_json::Value;
 use crate::Message;
 
 /// Tokens that one or more model calls took.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Usage {
@@ -23,7 +23,7 @@ pub struct Usage {
 }
 
 /// Input tokens that a provider bills apart from the rest.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct CachedTokens {
     /// Read from the cache.
     pub cache_read: u64,

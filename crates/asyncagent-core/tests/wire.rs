@@ -72,3 +72,19 @@ fn mending_closes_each_call_before_the_next_speaker() {
     assert_eq!(mended, [calls.clone(), done, Unanswered::Interrupted.result_for(a), next]);
     assert_eq!(mend(mended.clone(), Unanswered::Forked), mended);
 }
+
+#[test]
+fn openais_json_is_written_as_it_is_read() {
+    let call = json!({"id": "c", "type": "function", "function": {"name": "look", "arguments": r#"{"at":1}"#}});
+    let image = json!({"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}});
+    for written in [
+        json!({"role": "system", "content": "Be brief."}),
+        json!({"role": "user", "content": [{"type": "text", "text": "Look."}, image]}),
+        json!({"role": "assistant", "content": null, "tool_calls": [call]}),
+        json!({"role": "tool", "content": "Seen.", "tool_call_id": "c"}),
+    ] {
+        let mut message: Message = serde_json::from_value(written.clone()).unwrap();
+        message.set_metadata("ours", true);
+        assert_eq!(message.to_openai(), written);
+    }
+}

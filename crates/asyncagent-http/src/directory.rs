@@ -1,5 +1,5 @@
 use asyncagent_core::{
-    AsyncSubAgent, ClientError, JsonMap, Message, SpecError, Status, TaskRef, ThreadId, check_each,
+    AsyncSubAgent, ClientError, Entry, Message, SpecError, Status, TaskRef, ThreadId, check_each,
     in_order,
 };
 use serde_json::json;
@@ -12,20 +12,8 @@ use crate::{
     wire,
 };
 
-/// Finds tasks on a `langgraph` server from their ids alone, for a caller with no saved state.
+/// Lists what is on a `langgraph` server, for a caller with no saved state.
 pub struct Directory(Transport);
-
-/// A thread's newest run.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Entry {
-    /// The run.
-    pub task: TaskRef,
-    /// Its graph, or the id of that graph's assistant.
-    pub graph_id: String,
-    /// The thread's metadata.
-    pub metadata: JsonMap,
-}
 
 impl Directory {
     /// The directory of a subagent's server.
@@ -34,11 +22,12 @@ impl Directory {
         Ok(Self(Transport::new(url, headers, Limits::default())))
     }
 
-    /// The task with this id.
-    pub async fn get(&self, id: &ThreadId) -> Result<Entry, ClientError> {
-        let thread = self.0.optional(self.0.get(&["threads", id.as_str()])?).await?;
-        let missing = || ClientError::NotFound(format!("task {id}"));
-        self.entry(thread.ok_or_else(missing)?).await?.ok_or_else(missing)
+    /// A task's latest 100 runs, newest first.
+    pub async fn runs(&self, id: &ThreadId) -> Result<Vec<TaskRef>, ClientError> {
+        let runs = self.0.repeatable(Langgraph.list(&self.0, id)?).await?;
+        let ids =
+            runs.as_array().into_iter().flatten().filter_map(|run| wire::id(run, &["run_id"]));
+        Ok(ids.map(|run_id| TaskRef::new(id.clone(), run_id)).collect())
     }
 
     /// The tasks among the latest threads, newest first. `limit` is at most 1,000. With a status,
@@ -81,12 +70,6 @@ impl Directory {
         let id = wire::id(&thread, &["thread_id"]).ok_or_else(|| wire::missing("thread_id"))?;
         let runs = self.0.optional(self.0.get(&["threads", &id, "runs"])?.query("limit=1")).await?;
         let runs = runs.ok_or(ClientError::Unsupported("list a thread's runs"))?;
-        let graph_id = wire::id(&thread["metadata"], &["graph_id"])
-            .or_else(|| wire::id(&runs[0], &["assistant_id"]));
-        Ok(wire::id(&runs[0], &["run_id"]).map(|run_id| Entry {
-            task: TaskRef::new(id, run_id),
-            graph_id: graph_id.unwrap_or_default(),
-            metadata: thread["metadata"].as_object().cloned().unwrap_or_default(),
-        }))
+        Ok(wire::entry(&thread, &runs[0]))
     }
 }

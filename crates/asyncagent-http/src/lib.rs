@@ -5,6 +5,9 @@ mod clients;
 mod credentials;
 mod directory;
 mod native;
+#[cfg(feature = "simulation")]
+#[doc(hidden)]
+pub mod simulation;
 mod threaded;
 mod transport;
 mod webhooks;
@@ -12,6 +15,6 @@ mod wire;
 
 pub use clients::Clients;
 pub use credentials::header_map;
-pub use directory::{Directory, Entry};
+pub use directory::Directory;
 pub use transport::{Limits, retry_after};
 pub use webhooks::Webhooks;

@@ -6,16 +6,18 @@ use std::{
         Arc,
         atomic::{AtomicUsize, Ordering},
     },
+    time::Duration,
 };
 
 use asyncagent_core::{
-    Client, ClientError, Features, Hint, JsonMap, Launch, Observation, RunId, RunRequest, TaskRef,
-    ThreadId, Uuid, async_trait,
+    Client, ClientError, Entry, Features, Hint, JsonMap, Launch, Observation, RunId, RunRequest,
+    TaskRef, ThreadId, Uuid, async_trait,
 };
 use futures::{StreamExt, future::ready, stream::BoxStream};
+use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use tokio::sync::OnceCell;
+use tokio::time::Instant;
 
 use crate::{
     threaded::{Langgraph, Threaded, run_body},
@@ -27,31 +29,43 @@ use crate::{
 const BATCH: usize = 1000;
 /// The most bytes that the status stream may send without completing an event.
 const MAX_EVENT_BYTES: usize = 1 << 20;
+/// How long a server whose `/info` fails is taken for a foreign one.
+const ASK_AGAIN: Duration = Duration::from_secs(30);
 
 pub struct Detecting {
     http: Arc<Transport>,
     plain: Threaded<Langgraph>,
-    is_ours: OnceCell<bool>,
+    /// What `/info` said and, if it only failed, when to ask again.
+    is_ours: Mutex<Option<(bool, Option<Instant>)>>,
 }
 
 impl Detecting {
     pub fn new(http: Arc<Transport>) -> Self {
-        Self { plain: Threaded::new(http.clone(), Langgraph), http, is_ours: OnceCell::new() }
+        Self { plain: Threaded::new(http.clone(), Langgraph), http, is_ours: Mutex::default() }
     }
 
     async fn is_ours(&self) -> Result<bool, ClientError> {
-        if let Some(known) = self.is_ours.get() {
-            return Ok(*known);
+        if let Some((known, until)) = *self.is_ours.lock()
+            && until.is_none_or(|until| Instant::now() < until)
+        {
+            return Ok(known);
         }
-        // Outside the cell, so that callers don't queue up behind a server that is down.
-        let is_ours = match self.http.repeatable(self.http.get(&["info"])?).await {
-            Ok(info) => {
-                info["flags"]["idempotent_runs"] == true && info["flags"]["task_api"] == true
-            }
-            Err(fault) if fault.error.is_transient() => return Err(fault.into()),
-            Err(_) => false,
+        // With no lock held, so that callers don't queue up behind a server that is down.
+        let ask = async || self.http.optional(self.http.get(&["info"])?).await;
+        let info = match ask().await {
+            Err(ClientError::Http { status: 500, .. }) => ask().await,
+            info => info,
         };
-        Ok(*self.is_ours.get_or_init(|| ready(is_ours)).await)
+        let has = |info: &Option<Value>, flag: &str| {
+            info.as_ref().is_some_and(|info| info["flags"][flag] == true)
+        };
+        let verdict = match info {
+            Ok(info) => (has(&info, "idempotent_runs") && has(&info, "task_api"), None),
+            Err(error) if error.is_transient() => return Err(error),
+            Err(_) => (false, Some(Instant::now() + ASK_AGAIN)),
+        };
+        *self.is_ours.lock() = Some(verdict);
+        Ok(verdict.0)
     }
 
     /// The request's key is the run's id, so the request can be repeated.
@@ -169,6 +183,10 @@ impl Client for Detecting {
 
     async fn search(&self, metadata: &JsonMap) -> Result<Vec<ThreadId>, ClientError> {
         self.plain.search(metadata).await
+    }
+
+    async fn entry(&self, thread_id: &ThreadId) -> Result<Entry, ClientError> {
+        self.plain.entry(thread_id).await
     }
 
     fn check_batch<'a>(

@@ -11,7 +11,7 @@ use backon::{ExponentialBuilder, Retryable};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::{
     Method, Response, StatusCode,
-    header::{CONTENT_TYPE, HeaderMap},
+    header::{CONTENT_TYPE, HeaderMap, HeaderValue},
     redirect,
 };
 use serde_json::Value;
@@ -133,11 +133,20 @@ pub struct Transport {
     headers: HeaderMap,
     pub limits: Limits,
     http: OnceCell<reqwest::Client>,
+    #[cfg(feature = "simulation")]
+    pub network: Option<Arc<dyn crate::simulation::Network>>,
 }
 
 impl Transport {
     pub fn new(base: Url, headers: HeaderMap, limits: Limits) -> Self {
-        Self { base, headers, limits, http: OnceCell::new() }
+        Self {
+            base,
+            headers,
+            limits,
+            http: OnceCell::new(),
+            #[cfg(feature = "simulation")]
+            network: None,
+        }
     }
 
     pub fn get(&self, segments: &[&str]) -> Result<Request, ClientError> {
@@ -194,15 +203,24 @@ impl Transport {
 
     /// Sends a request, and returns a 2xx response before its body is read.
     pub async fn open(&self, request: &Request) -> Result<Response, Fault> {
-        let mut builder = self.http().await?.request(request.method.clone(), request.url.clone());
-        if let Some(body) = &request.body {
-            builder = builder.header(CONTENT_TYPE, "application/json").body(body.to_vec());
-        }
-        let response = builder.send().await?;
+        let response = self.send(request).await?;
         match response.status().is_success() {
             true => Ok(response),
             false => Err(self.refusal(response).await),
         }
+    }
+
+    async fn send(&self, request: &Request) -> Result<Response, Fault> {
+        let mut sent = reqwest::Request::new(request.method.clone(), request.url.clone());
+        if let Some(body) = &request.body {
+            sent.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+            *sent.body_mut() = Some(body.to_vec().into());
+        }
+        #[cfg(feature = "simulation")]
+        if let Some(network) = &self.network {
+            return network.send(sent).await.map_err(crate::simulation::fault);
+        }
+        Ok(self.http().await?.execute(sent).await?)
     }
 
     async fn refusal(&self, response: Response) -> Fault {
@@ -266,7 +284,8 @@ impl Transport {
                 (began.elapsed().saturating_add(pause) < self.limits.deadline * 3 / 2)
                     .then_some(pause)
             })
-            .notify(|fault, _| {
+            .notify(|fault, pause| {
+                tracing::debug!(error = %fault.error, ?pause, "a request is sent again");
                 metrics::counter!("asyncagent_retries_total", "of" => "request").increment(1);
                 ambiguous |= fault.ambiguous;
             })

@@ -1,7 +1,8 @@
 //! Reading what servers write, in any dialect.
 
 use asyncagent_core::{
-    ClientError, Content, Message, Observation, Question, Role, Status, Timestamp, Usage,
+    ClientError, Content, Entry, Message, Observation, Question, Role, Status, TaskRef, Timestamp,
+    Usage,
 };
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -108,4 +109,16 @@ pub fn question(interrupts: &Value) -> Option<Question> {
         id: id(first, &["id"]).unwrap_or_default(),
         value: first.get("value").unwrap_or(first).clone(),
     })
+}
+
+/// A thread with its newest run.
+pub fn entry(thread: &Value, run: &Value) -> Option<Entry> {
+    let task = TaskRef::new(id(thread, &["thread_id"])?, id(run, &["run_id", "id"])?);
+    let graph_id =
+        id(&thread["metadata"], &["graph_id"]).or_else(|| id(run, &["assistant_id", "agent_id"]));
+    Some(Entry::new(
+        task,
+        graph_id.unwrap_or_default(),
+        thread["metadata"].as_object().cloned().unwrap_or_default(),
+    ))
 }

@@ -2,7 +2,12 @@ use std::sync::Arc;
 
 use asyncagent_core::{AsyncSubAgent, Client, SpecError};
 
-use crate::{Middleware, Names, middleware::Shared, subagents::Subagents, tools};
+use crate::{
+    api::{Subagents, Supervisor},
+    driver::Boards,
+    middleware::Middleware,
+    tools::Names,
+};
 
 /// Sets up a [`Middleware`].
 #[must_use]
@@ -14,9 +19,10 @@ pub struct MiddlewareBuilder {
     max_tasks: usize,
 }
 
-impl MiddlewareBuilder {
-    pub(crate) fn new() -> Self {
-        Self {
+impl Middleware {
+    /// Starts setting one up.
+    pub fn builder() -> MiddlewareBuilder {
+        MiddlewareBuilder {
             specs: Vec::new(),
             local: None,
             names: Names::default(),
@@ -24,7 +30,9 @@ impl MiddlewareBuilder {
             max_tasks: 256,
         }
     }
+}
 
+impl MiddlewareBuilder {
     /// Adds a subagent.
     pub fn subagent(self, spec: AsyncSubAgent) -> Self {
         self.subagents([spec])
@@ -60,14 +68,9 @@ impl MiddlewareBuilder {
     pub fn build(self) -> Result<Middleware, SpecError> {
         let Self { specs, local, names, max_depth, max_tasks } = self;
         let subagents = Subagents::new(specs, local)?;
-        Ok(Middleware(Arc::new(Shared {
-            tools: tools::specs(&names, &subagents),
-            guidance: tools::guidance(&names),
-            launches: Default::default(),
-            subagents,
+        Ok(Middleware::new(
+            Supervisor { subagents, boards: Boards::default(), max_depth, max_tasks },
             names,
-            max_depth,
-            max_tasks,
-        })))
+        ))
     }
 }

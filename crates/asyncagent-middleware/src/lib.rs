@@ -1,20 +1,24 @@
 #![doc = include_str!("../README.md")]
 
+// Each layer uses only those above it in this list.
+mod outcome;
+
+mod machine;
+
+mod driver;
+
+mod conversation;
+
+mod api;
+
+mod tools;
+
 #[cfg(feature = "http")]
 mod blocking;
 mod builder;
-mod conversation;
-mod host;
 mod middleware;
-mod names;
-mod notices;
-mod pages;
-mod report;
-mod subagents;
-mod tools;
-mod tracking;
-mod turn;
 
+pub use api::{Instruction, Limit, NewTask, TaskError, TaskManager};
 #[cfg(feature = "local")]
 pub use asyncagent_asgi_local as local;
 pub use asyncagent_core as core;
@@ -27,8 +31,6 @@ pub use asyncagent_http as http;
 pub use blocking::Blocking;
 pub use builder::MiddlewareBuilder;
 pub use conversation::Conversation;
-pub use host::{TaskError, TaskView};
+pub use driver::TaskView;
 pub use middleware::Middleware;
-pub use names::Names;
-pub use notices::{is_notice, is_roster};
-pub use report::TaskMetadata;
+pub use tools::{Names, TaskMetadata, is_notice, is_roster};

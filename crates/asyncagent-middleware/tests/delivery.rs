@@ -99,14 +99,14 @@ async fn a_question_is_told_once_and_its_answer_is_followed_whoever_gives_it() {
     assert_says(&notices, "<question>red?</question>");
     assert_eq!((notices.matches("<question>").count(), host.drain().await), (2, String::new()));
 
-    let _unsaved = host.subagents.answer(&host.conversation, &here, "yes").await.unwrap();
+    let _unsaved = host.approve(&here).await;
     server.create_run(&elsewhere.as_str().into(), NewRun::answering("worker", "no")).await.unwrap();
     pass(1).await;
     let notices = host.drain().await;
     assert_eq!(notices.matches("<async_task_notice>").count(), 2, "{notices}");
     assert!(notices.contains("answer: yes") && notices.contains("answer: no"));
     assert_eq!(
-        host.subagents.answer(&host.conversation, &here, "x").await,
+        host.subagents.answer(&host.conversation, &here, "any", "x").await,
         Err(TaskError::NotWaiting(Status::Success))
     );
 }

@@ -33,8 +33,8 @@ async fn whole_lifecycle(url: String) {
         for words in ["<result>hello</result>", "no paper", "<question>red?</question>"] {
             assert_eq!(notices.matches(words).count(), 1, "{notices}");
         }
-        host.conversation
-            .apply(host.subagents.answer(&host.conversation, &asks, "yes").await.unwrap());
+        let answered = host.approve(&asks).await;
+        host.conversation.apply(answered);
         let notices = host.drain().await;
         assert_eq!(
             (notices.matches("<status>").count(), notices.contains("answer: yes")),
@@ -52,7 +52,7 @@ async fn whole_lifecycle(url: String) {
         host.drain().await;
         assert_eq!(host.update(&dropped, "move on").await["dropped_question"], "one?");
         assert_eq!(host.on("cancel", &cancelled).await["status"], "cancelled");
-        let _unsaved = host.subagents.answer(&host.conversation, &answered, "yes").await.unwrap();
+        let _unsaved = host.approve(&answered).await;
         let notices = host.restarted(host_for(spec())).drain().await;
         assert_eq!(notices.matches("<status>").count(), 2, "{notices}");
         assert!(
@@ -267,4 +267,21 @@ fn the_blocking_entry_works_outside_and_inside_a_runtime() {
         .build()
         .unwrap()
         .block_on(async { use_blocking(&url, &server) });
+}
+
+#[tokio::test]
+async fn one_failure_of_info_does_not_make_our_server_a_foreign_one() {
+    let mock = MockServer::start().await;
+    let ours = json!({"flags": {"idempotent_runs": true, "task_api": true}});
+    Mock::given(path("/info"))
+        .respond_with(ResponseTemplate::new(500))
+        .up_to_n_times(1)
+        .mount(&mock)
+        .await;
+    Mock::given(path("/info"))
+        .respond_with(ResponseTemplate::new(200).set_body_json(ours))
+        .mount(&mock)
+        .await;
+    let client = http::Clients::default().connect(&worker().with_url(mock.uri())).unwrap();
+    assert!(client.features().await.unwrap().queue);
 }

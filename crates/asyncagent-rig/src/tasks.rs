@@ -1,10 +1,10 @@
 //! A hook can change one request, and not rig's history. So notices are kept here, and put back
 //! into each request at the place where the model first saw them.
 
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc};
 
 use asyncagent_core::{Command, Message, ThreadId, ToolCall, Uuid};
-use asyncagent_middleware::{Conversation, Middleware, TaskError};
+use asyncagent_middleware::{Conversation, Middleware, TaskError, TaskView};
 use rig_agent::{
     agent::hook::{
         AgentHook, DispatchAction, DispatchEvent, HookContext, RunSettled, SettledOutcome,
@@ -17,7 +17,7 @@ use rig_agent::{
 };
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, MutexGuard};
 
 use crate::convert::{from_rig, parts, to_rig};
 
@@ -34,6 +34,41 @@ pub struct Tasks {
 pub struct Saved {
     conversation: Conversation,
     notices: Vec<Placed>,
+    /// How many of rig's runs have succeeded.
+    #[serde(default)]
+    runs: u64,
+    #[serde(skip)]
+    turn: Option<Turn>,
+    /// Whether the servers have been asked for launches that a crash kept from being saved.
+    #[serde(skip)]
+    is_recovered: bool,
+}
+
+/// The run that is under way. Rig doesn't save it before its tools run, so a call's key comes from
+/// what a repeat of the run has too.
+#[derive(Clone, Debug)]
+struct Turn {
+    prompt: Uuid,
+    calls: HashMap<String, u32>,
+}
+
+impl Saved {
+    /// The history is rig's to store, so it stays out of the copy.
+    fn copy(&mut self) -> Self {
+        let messages = std::mem::take(&mut self.conversation.messages);
+        let copy = Self { turn: None, is_recovered: false, ..self.clone() };
+        self.conversation.messages = messages;
+        copy
+    }
+
+    fn key_of(&mut self, call: &ToolCall) -> Option<String> {
+        let (turn, mut args) = (self.turn.as_mut()?, call.args.clone());
+        args.sort_all_objects();
+        let call = format!("{} {args}", call.name);
+        let count = turn.calls.entry(call.clone()).or_default();
+        *count += 1;
+        Some(format!("{} {} {count} {call}", self.runs, turn.prompt))
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -75,7 +110,13 @@ impl Tasks {
     pub fn new(subagents: &Middleware, id: impl Into<ThreadId>) -> Self {
         Self::restore(
             subagents,
-            Saved { conversation: subagents.conversation(id), notices: Vec::new() },
+            Saved {
+                conversation: subagents.conversation(id),
+                notices: Vec::new(),
+                runs: 0,
+                turn: None,
+                is_recovered: false,
+            },
         )
     }
 
@@ -86,12 +127,7 @@ impl Tasks {
 
     /// What to store.
     pub async fn saved(&self) -> Saved {
-        let mut state = self.state.lock().await;
-        // The history is rig's to store, so it stays out of the copy.
-        let messages = std::mem::take(&mut state.conversation.messages);
-        let saved = state.clone();
-        state.conversation.messages = messages;
-        saved
+        self.state.lock().await.copy()
     }
 
     /// Reads or changes the conversation, such as its tasks or its run context.
@@ -116,36 +152,71 @@ impl Tasks {
     }
 
     async fn call(self, call: ToolCall) -> Result<ToolOutput, ToolExecutionError> {
-        let waits = call.name == self.subagents.names().wait;
         // The lock is fair, so calls act in the order in which rig began them.
         let mut state = self.state.clone().lock_owned().await;
-        let run = async move {
-            let Command { mut messages, tasks } =
-                self.subagents.call(&state.conversation, &call).await;
-            state.conversation.tasks.extend(tasks);
+        let reply = if call.name == self.subagents.names().wait {
+            // On a copy, so that answers and other calls go on meanwhile.
+            let conversation = state.copy().conversation;
+            drop(state);
+            let Command { mut messages, tasks } = self.subagents.call(&conversation, &call).await;
+            self.state.lock().await.conversation.tasks.extend(tasks);
             messages.pop()
+        } else {
+            // A launch is recorded even if rig's run is dropped meanwhile.
+            let run = tokio::spawn(async move {
+                let Command { mut messages, tasks } = match state.key_of(&call) {
+                    Some(key) => {
+                        self.subagents.call_with_key(&state.conversation, &call, &key).await
+                    }
+                    None => self.subagents.call(&state.conversation, &call).await,
+                };
+                state.conversation.tasks.extend(tasks);
+                messages.pop()
+            });
+            run.await.ok().flatten()
         };
-        // A launch is recorded even if rig's run is dropped meanwhile.
-        let reply = if waits { run.await } else { tokio::spawn(run).await.ok().flatten() };
         let reply = reply.ok_or_else(|| ToolExecutionError::other("the call was cut off"))?;
         ToolOutput::content(parts(&reply, ToolResultContent::text, ToolResultContent::Image))
     }
 
+    /// The state, once it has any task that was started in a turn which a crash cut off.
+    async fn recovered(&self) -> MutexGuard<'_, Saved> {
+        let mut state = self.state.lock().await;
+        if !state.is_recovered {
+            let outcome = self.subagents.manage(&mut state.conversation).recover().await;
+            state.is_recovered = outcome.is_ok();
+        }
+        state
+    }
+
+    async fn conversation(&self) -> Conversation {
+        self.recovered().await.copy().conversation
+    }
+
+    /// See [`Middleware::tasks`].
+    pub async fn list(&self) -> Vec<TaskView> {
+        self.subagents.tasks(&self.conversation().await).await
+    }
+
     /// See [`Middleware::wake`]. Follow it with a turn on [`WAKE`](Self::WAKE).
     pub async fn wake(&self) {
-        self.subagents.wake(&self.saved().await.conversation).await;
+        self.subagents.wake(&self.conversation().await).await;
     }
 
     /// See [`Middleware::wake_or_done`].
     pub async fn wake_or_done(&self) -> bool {
-        self.subagents.wake_or_done(&self.saved().await.conversation).await
+        self.subagents.wake_or_done(&self.conversation().await).await
     }
 
     /// See [`Middleware::answer`].
-    pub async fn answer(&self, task_id: &str, answer: impl Into<Value>) -> Result<(), TaskError> {
-        let conversation = &mut self.state.lock().await.conversation;
-        conversation.apply(self.subagents.answer(conversation, task_id, answer).await?);
-        Ok(())
+    pub async fn answer(
+        &self,
+        task_id: &str,
+        question_id: &str,
+        answer: impl Into<Value>,
+    ) -> Result<(), TaskError> {
+        let conversation = &mut self.recovered().await.conversation;
+        self.subagents.manage(conversation).answer(task_id, question_id, answer).await.map(drop)
     }
 }
 
@@ -167,14 +238,17 @@ fn weave<T>(
 }
 
 impl AgentHook for Tasks {
-    async fn on_dispatch(&self, _: &HookContext, event: DispatchEvent<'_>) -> DispatchAction {
+    async fn on_dispatch(&self, context: &HookContext, event: DispatchEvent<'_>) -> DispatchAction {
         let EffectKind::Completion { request, stream } = event.kind else {
             return DispatchAction::Proceed;
         };
         let (history, Some(last)) = (&request.chat_history, request.chat_history.last()) else {
             return DispatchAction::Proceed;
         };
-        let Saved { conversation, notices } = &mut *self.state.lock().await;
+        let Saved { conversation, notices, turn, .. } = &mut *self.recovered().await;
+        if context.turn() <= 1 || turn.is_none() {
+            *turn = Some(Turn { prompt: fingerprint(last), calls: HashMap::new() });
+        }
         notices.retain_mut(|placed| placed.anchor(history));
         notices.sort_by_key(|placed| placed.after.0);
         // This is what a fork copies, and what tells whether a roster is needed.
@@ -196,7 +270,9 @@ impl AgentHook for Tasks {
 
     async fn on_run_settled(&self, _: &HookContext, event: RunSettled<'_>) {
         if matches!(event.outcome, SettledOutcome::Response(_)) {
-            self.state.lock().await.notices.iter_mut().for_each(|placed| placed.kept = true);
+            let mut state = self.state.lock().await;
+            state.notices.iter_mut().for_each(|placed| placed.kept = true);
+            (state.runs, state.turn) = (state.runs + 1, None);
         }
     }
 }

@@ -42,11 +42,19 @@ fn last_request(model: &MockCompletionModel) -> Vec<String> {
 }
 
 async fn slow_worker() -> Middleware {
+    middleware(&slow_server().await)
+}
+
+async fn slow_server() -> Server {
     let server = Server::start().await;
     server.register("worker", |_: RunContext| async {
         tokio::time::sleep(Duration::from_secs(60)).await;
         Ok("NOTES")
     });
+    server
+}
+
+fn middleware(server: &Server) -> Middleware {
     Middleware::builder()
         .subagent(AsyncSubAgent::new("worker", "Works.", "worker"))
         .local(server.client())
@@ -109,4 +117,48 @@ async fn a_rig_subagent_gets_a_fork_and_its_result_comes_back() {
         first.contains("BACKGROUND") && call.contains("list_async_tasks") && rest.contains("tides")
     );
     assert_eq!(last_request(&model).concat().matches("NOTES").count(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_launch_in_a_turn_that_was_never_saved_is_tracked_and_not_repeated() {
+    for repeats_the_turn in [true, false] {
+        let server = slow_server().await;
+        let tasks = Tasks::new(&middleware(&server), "chat");
+        let saved = json!(tasks.saved().await);
+        supervisor(&tasks, [start(), MockTurn::text("Started.")]).0.prompt("Go.").await.unwrap();
+        drop(tasks);
+
+        let tasks = Tasks::restore(&middleware(&server), serde_json::from_value(saved).unwrap());
+        if repeats_the_turn {
+            supervisor(&tasks, [start(), MockTurn::text("Started.")])
+                .0
+                .prompt("Go.")
+                .await
+                .unwrap();
+        }
+        assert!(tasks.wake_or_done().await);
+        let (agent, model) =
+            supervisor(&tasks, [MockTurn::text("Here."), start(), MockTurn::text("Again.")]);
+        agent.prompt(Tasks::WAKE).await.unwrap();
+        assert_eq!(last_request(&model).concat().matches("NOTES").count(), 1);
+        assert_eq!(
+            (server.count(&Default::default()).await.unwrap(), tasks.list().await.len()),
+            (1, 1)
+        );
+        agent.prompt("Go.").await.unwrap();
+        assert_eq!(tasks.list().await.len(), 2);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_wait_holds_up_no_other_call() {
+    let tasks = Tasks::new(&slow_worker().await, "chat");
+    let wait = MockTurn::tool_call("c2", "wait_async_tasks", json!({}));
+    let (agent, _) = supervisor(&tasks, [start(), wait, MockTurn::text("Done.")]);
+    let meanwhile = async {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        tasks.list().await[0].status().to_string()
+    };
+    let (turn, status) = tokio::join!(agent.prompt("Go.").into_future(), meanwhile);
+    assert_eq!((turn.is_ok(), status.as_str()), (true, "running"));
 }

@@ -193,7 +193,7 @@ impl Reader {
                 .into_iter()
                 .collect());
         }
-        let Some(question) = &run.question else { return Ok(Vec::new()) };
+        let Some(question) = run.open_question() else { return Ok(Vec::new()) };
         let update = self.event(
             self.modes.updates,
             Mark(end, UPDATE, 0),

@@ -92,7 +92,7 @@ impl Values {
         let count = run.messages.as_ref().map_or(thread.message_count, |messages| messages.end);
         let mut values = Self::load(server, thread, count).await?;
         values.state.extend(
-            run.question.as_ref().map(|question| ("__interrupt__".into(), json!([question]))),
+            run.open_question().map(|question| ("__interrupt__".into(), json!([question]))),
         );
         Ok(values)
     }

@@ -1,11 +1,14 @@
 //! The PostgreSQL store, on the real server that `cargo xtask test` starts.
 
+use std::time::Duration;
+
 use asyncagent_asgi_local::{
     store::{Store, conformance},
     *,
 };
-use asyncagent_core::{Message, Status, Uuid, clock};
+use asyncagent_core::{Client, ClientError, Launch, Message, RunRequest, Status, Uuid, clock};
 use asyncagent_store::{PostgresStore, SqliteStore, copy};
+use futures::StreamExt;
 use serde_json::json;
 
 async fn execute(url: &str, sql: &str) {
@@ -138,4 +141,29 @@ async fn more_messages_than_one_statement_takes_are_stored_whole() {
     let id = server.create_thread(Default::default()).await.unwrap().id.clone();
     server.append(&id, messages.clone().into()).await.unwrap();
     assert!(server.messages(&id, 0..5).await.unwrap() == messages);
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL: cargo xtask test"]
+async fn a_node_hears_that_another_deleted_its_running_task() {
+    let url = new_database().await;
+    let node = async || {
+        Server::builder().store(PostgresStore::open(&url).await.unwrap()).start().await.unwrap()
+    };
+    let (here, there) = (node().await, node().await);
+    here.register("worker", conformance::behave);
+    let (client, request) =
+        (here.client(), RunRequest::new("worker", vec![Message::human("sleep: 600")]));
+    let mut hints = client.watch().await.unwrap().unwrap();
+    let task = client.start(Launch::new(request)).await.unwrap();
+    there.delete_thread(&task.thread_id).await.unwrap();
+    loop {
+        tokio::time::timeout(Duration::from_secs(60), hints.next()).await.expect("a hint");
+        if matches!(
+            client.check_many(std::slice::from_ref(&task)).await[0],
+            Err(ClientError::NotFound(_))
+        ) {
+            break;
+        }
+    }
 }

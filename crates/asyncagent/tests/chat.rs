@@ -3,6 +3,18 @@
 
 mod common;
 
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering},
+};
+
+use asyncagent_asgi_local::{Server, store::conformance::behave};
+use axum::{
+    extract::Request,
+    http::StatusCode,
+    middleware::{Next, from_fn},
+    response::IntoResponse,
+};
 use common::*;
 use serde_json::json;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
@@ -121,4 +133,47 @@ async fn a_model_alone_needs_no_file() {
         .run(&["chat", "--model", "ollama:any", "--store", "memory"], "/tasks\n")
         .await;
     assert_eq!((chat.ok, chat.out.as_str()), (true, "  No tasks yet.\n"));
+}
+
+#[tokio::test]
+async fn a_cancel_that_was_unconfirmed_is_sent_again_at_the_next_start() {
+    let ((_model, model_lines), server) = (parrot_model().await, Server::start().await);
+    server.register("worker", behave);
+    let refuses = Arc::new(AtomicBool::new(true));
+    let gate = refuses.clone();
+    let routes = asyncagent_server::Api::new(server.clone()).router().layer(from_fn(
+        move |request: Request, next: Next| {
+            let is_refused =
+                gate.load(Ordering::SeqCst) && request.uri().path().ends_with("/cancel");
+            async move {
+                if is_refused {
+                    StatusCode::INTERNAL_SERVER_ERROR.into_response()
+                } else {
+                    next.run(request).await
+                }
+            }
+        },
+    ));
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let project = Project::new(format!(
+        "[agents.supervisor]\n{model_lines}\nsubagents = ['far']\n[subagents.far]\ndescription = 'd'\ngraph_id = 'worker'\nurl = 'http://{}'",
+        listener.local_addr().unwrap()
+    ));
+    tokio::spawn(axum::serve(listener, routes).into_future());
+
+    let mut chat = project.command(&["chat", "--thread", "mine"]).spawn().unwrap();
+    chat.stdin
+        .as_mut()
+        .unwrap()
+        .write_all((start("far", "sleep: 600") + "/cancel\n").as_bytes())
+        .await
+        .unwrap();
+    let mut complaints = BufReader::new(chat.stderr.take().unwrap()).lines();
+    while !complaints.next_line().await.unwrap().unwrap().contains("unconfirmed") {}
+    chat.kill().await.unwrap();
+    refuses.store(false, Ordering::SeqCst);
+    assert_says(
+        &project.run(&["chat", "--thread", "mine"], "").await.out,
+        "<status>cancelled</status>",
+    );
 }

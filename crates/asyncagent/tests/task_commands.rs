@@ -40,9 +40,21 @@ async fn script(url: &str) {
     assert_eq!(json(&["wait", &slow, "--timeout", "10ms"], 3).await[0]["result"], Value::Null);
     assert_says(&task(&["wait", &asking], 3).await, "It asks: which?");
     assert_says(&task(&["list", "--status", "WAITING", "--limit", "1000"], 0).await, &asking);
+    let first = json(&["check", &asking], 3).await["question_id"].as_str().unwrap().to_owned();
     task(&["answer", &asking, "this"], 0).await;
     assert_says(&task(&["follow", &asking], 0).await, "assistant: answer: this");
     task(&["answer", &asking, "again"], 4).await;
+
+    task(&["update", &asking, "ask: buy(5000)?"], 0).await;
+    let second = json(&["wait", &asking], 3).await[0]["question_id"].as_str().unwrap().to_owned();
+    for stale in [&[][..], &["--question", &first]] {
+        let refusal =
+            json(&[&["answer", &asking, "yes"], stale].concat(), 4).await["error"].to_string();
+        assert_says(&refusal, "It asks: buy(5000)?");
+        assert_says(&refusal, &format!("asyncagent task answer {asking} TEXT --question"));
+    }
+    task(&["answer", &asking, "no", "--question", &second], 0).await;
+    assert_eq!(json(&["wait", &asking], 0).await[0]["result"], "answer: no");
 
     task(&["update", &slow, "sleep: 1"], 0).await;
     task(&["update", &slow, "-", "--enqueue"], 0).await;

@@ -105,7 +105,8 @@ fn take_back(engine: &Arc<Engine>, thread_id: ThreadId, owner: Owner) {
 fn carry_out(engine: &Arc<Engine>, thread_id: &ThreadId, change: &Change, offer: Option<Offer>) {
     let thread = change.thread.as_ref();
     let owner = thread.and_then(|thread| thread.claim).map(|claim| claim.owner);
-    match (thread, offer) {
+    report::committed(change);
+    let match_workers = || match (thread, offer) {
         (Some(thread), Some(offer)) if owner == Some(offer.owner) => {
             worker::spawn(engine, thread.clone(), &change.messages, offer);
         }
@@ -117,7 +118,13 @@ fn carry_out(engine: &Arc<Engine>, thread_id: &ThreadId, change: &Change, offer:
                 }
             }
         }
-    }
+    };
+    engine.events.publish(
+        thread_id,
+        thread,
+        change.runs.iter().chain(&change.deleted_runs),
+        match_workers,
+    );
 
     if let Some((graph_id, need)) = thread.and_then(|thread| thread.unmet_need())
         && let Ok(hosted) = engine.graph(graph_id)
@@ -131,6 +138,4 @@ fn carry_out(engine: &Arc<Engine>, thread_id: &ThreadId, change: &Change, offer:
     for run in change.ended.iter().filter(|run| run.started_at.is_none()) {
         engine.causes.take(thread_id, |run_id| *run_id == run.id);
     }
-    report::committed(change);
-    engine.events.publish(thread_id, thread, change.runs.iter().chain(&change.deleted_runs));
 }

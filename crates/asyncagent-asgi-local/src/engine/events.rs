@@ -4,11 +4,14 @@
 use std::{
     collections::{HashMap, VecDeque},
     fmt,
+    future::poll_fn,
     str::FromStr,
     sync::Arc,
+    task::Poll,
 };
 
 use asyncagent_core::{RunId, Status, ThreadId, Uuid};
+use futures::FutureExt;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
@@ -87,14 +90,16 @@ impl Events {
         }
     }
 
+    /// Whoever sees what `first` does, and then reads the feed, finds these runs there.
     pub fn publish<'a>(
         &self,
         thread_id: &ThreadId,
         thread: Option<&Arc<Thread>>,
         runs: impl Iterator<Item = &'a Arc<Run>>,
+        first: impl FnOnce(),
     ) {
-        self.touch(thread_id, thread);
         self.feed.send_if_modified(|feed| {
+            first();
             let before = feed.end;
             for run in runs {
                 if feed.recent.len() == KEPT {
@@ -110,6 +115,7 @@ impl Events {
             }
             feed.end != before
         });
+        self.touch(thread_id, thread);
     }
 
     /// Tells every reader to look again.
@@ -170,19 +176,23 @@ impl Changes {
     /// again. Cancel-safe.
     pub async fn next(&mut self) -> Option<StatusChange> {
         let cursor = self.cursor;
-        let Ok(feed) = self.feed.wait_for(|feed| feed.end != cursor).await.map(|feed| {
-            let behind = feed
-                .end
-                .position
-                .checked_sub(cursor.position)
-                .filter(|_| feed.end.feed == cursor.feed);
-            let place =
-                behind.and_then(|behind| feed.recent.len().checked_sub(behind.try_into().ok()?));
-            (feed.end, place.map(|place| feed.recent[place].clone()))
-        }) else {
-            return std::future::pending().await;
-        };
-        let (end, change) = feed;
+        // Readers are woken one after another. One that is polled meanwhile must not lag behind.
+        let (latest, mut woken) = (
+            self.feed.clone(),
+            Box::pin(self.feed.wait_for(|feed| feed.end != cursor).map(drop).fuse()),
+        );
+        poll_fn(|task| {
+            let _ = woken.poll_unpin(task);
+            if latest.borrow().end == cursor { Poll::Pending } else { Poll::Ready(()) }
+        })
+        .await;
+        drop(woken);
+        let feed = self.feed.borrow();
+        let behind =
+            feed.end.position.checked_sub(cursor.position).filter(|_| feed.end.feed == cursor.feed);
+        let place =
+            behind.and_then(|behind| feed.recent.len().checked_sub(behind.try_into().ok()?));
+        let (end, change) = (feed.end, place.map(|place| feed.recent[place].clone()));
         self.cursor = match change {
             Some(_) => Cursor { position: cursor.position + 1, ..cursor },
             None => end,

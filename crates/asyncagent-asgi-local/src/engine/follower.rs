@@ -76,7 +76,11 @@ async fn check_workers(
     for thread_id in thread_ids {
         let thread = threads.get(thread_id);
         let runs = thread.iter().flat_map(|thread| thread.last.iter().chain(&thread.current));
-        engine.events.publish(thread_id, thread, runs);
+        engine.events.publish(thread_id, thread, runs, || {});
+    }
+    // A deleted thread leaves no run to name.
+    if thread_ids.iter().any(|id| !threads.contains_key(id)) {
+        engine.events.publish_gap();
     }
     Ok(threads)
 }

@@ -1,6 +1,10 @@
 //! One claim on one thread: a run of its graph, or a standby.
 
-use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
+use std::{
+    panic::AssertUnwindSafe,
+    sync::{Arc, atomic::AtomicBool},
+    time::Duration,
+};
 
 use asyncagent_core::{Message, RunId, TraceHeaders, clock};
 use futures::FutureExt;
@@ -15,7 +19,7 @@ use super::{
     outlast_store, report,
 };
 use crate::{
-    GraphError, Run, RunContext, ServerError, Standby, Step, Thread,
+    GraphError, Run, RunContext, Server, ServerError, Standby, Step, Thread,
     error::Interruption,
     store::{Ending, Op, Owner},
 };
@@ -55,6 +59,8 @@ pub struct Worker {
     pub draft: Mutex<Option<Draft>>,
     /// The headers for the run's own tasks, if they aren't its caller's.
     pub trace: Option<Box<TraceHeaders>>,
+    /// Whether its thread is known to be marked as a parent.
+    pub has_children: AtomicBool,
     pub stop: CancellationToken,
     gone: CancellationToken,
 }
@@ -90,6 +96,7 @@ pub fn spawn(engine: &Arc<Engine>, thread: Arc<Thread>, appended: &[Message], of
         hosted: offer.hosted,
         slot: Mutex::new(offer.slot),
         draft: Mutex::default(),
+        has_children: thread.has_children.into(),
         stop: CancellationToken::new(),
         gone: CancellationToken::new(),
     });
@@ -142,6 +149,14 @@ async fn work(
     thread: &Arc<Thread>,
     messages: Option<Vec<Message>>,
 ) -> Result<(), ServerError> {
+    if let Some(orphans) = &thread.orphans {
+        Server { engine: engine.clone() }.stop_orphans(&thread.id, orphans).boxed().await?;
+        outlast_store(|| engine.submit(&thread.id, Op::Swept { owner: worker.owner }, None))
+            .await?;
+        if thread.current.is_none() && !thread.standby {
+            return Ok(());
+        }
+    }
     let context = RunContext::load(engine, worker, thread, messages).await?;
     let Some(run) = &thread.current else {
         return Box::pin(stand_by(engine, worker, thread, context)).await;

@@ -5,7 +5,10 @@ use std::sync::Arc;
 use asyncagent_core::{Message, Question, RunId, Status, ThreadId, Timestamp, Unanswered, Usage};
 
 use super::{Change, Claim, Delivery, Ending, Exit, Facts, Op, Owner, tags};
-use crate::{Draft, NewRun, Run, RunSettings, ServerError, Step, Strategy, Thread};
+use crate::{
+    Draft, NewRun, Run, RunSettings, ServerError, StateWrite, Step, Strategy, Thread,
+    thread::Orphans,
+};
 
 /// How many runs may wait behind a thread's current one.
 const MAX_QUEUE: usize = 100;
@@ -33,10 +36,16 @@ pub fn decide(id: &ThreadId, facts: Facts, op: Op, now: Timestamp) -> Result<Cha
             edit.change.tags = Some(tags(&edit.thread.metadata));
         }
         Op::DeleteThread { idle_before } => {
-            let in_use = |since| thread.is_live() || thread.standby || thread.updated_at >= since;
+            let in_use = |since| {
+                thread.is_live()
+                    || thread.standby
+                    || thread.orphans.is_some()
+                    || thread.updated_at >= since
+            };
             if idle_before.is_some_and(in_use) {
                 return unchanged(None);
             }
+            edit.drop_question();
             edit.roll_back();
             return Ok(Change { thread: None, ..edit.done() });
         }
@@ -52,12 +61,27 @@ pub fn decide(id: &ThreadId, facts: Facts, op: Op, now: Timestamp) -> Result<Cha
                 return unchanged(Some(run));
             }
         }
-        Op::Cancel { .. } if !thread.is_live() => return unchanged(None),
+        Op::Cancel { .. } if !thread.is_live() => {
+            match thread.has_children && thread.parent().is_some() {
+                true => edit.leave(Orphans::All),
+                false => return unchanged(None),
+            }
+        }
         Op::Cancel { rollback: true, .. } => edit.roll_back(),
         Op::Cancel { draft, .. } => {
             edit.keep_draft(draft);
-            edit.drop_question();
             edit.cancel_all();
+        }
+        Op::Adopt if thread.has_children => return unchanged(None),
+        Op::Adopt => edit.thread.has_children = true,
+        Op::Disown => {
+            edit.cancel_all();
+            edit.thread.standby = false;
+            edit.leave(Orphans::All);
+        }
+        Op::Swept { owner } => {
+            held_by(owner)?;
+            edit.thread.orphans = None;
         }
         Op::DeleteRun { run_id } => edit.delete_run(wanted.ok_or(ServerError::NoRun(run_id))?)?,
         Op::Claim { worker, graph_id, need } if thread.unmet_need() == Some((&graph_id, need)) => {
@@ -68,6 +92,9 @@ pub fn decide(id: &ThreadId, facts: Facts, op: Op, now: Timestamp) -> Result<Cha
         Op::Save { owner, write, step } => {
             edit.thread.claim = Some(Claim { owner, writes: write });
             edit.save(step);
+        }
+        Op::Append { step } if step.messages.is_empty() && step.standby.is_none() => {
+            edit.set_state(step.state)
         }
         Op::Append { .. } if thread.need().is_some() => return Err(ServerError::Busy),
         Op::Append { step } => edit.save(step),
@@ -117,7 +144,9 @@ fn create(
             edit.add_run(*run, fresh_id, worker)?;
             Ok(edit.done())
         }
-        Op::Save { .. } | Op::Finish { .. } | Op::Wake { .. } => Err(ServerError::Replaced),
+        Op::Save { .. } | Op::Swept { .. } | Op::Finish { .. } | Op::Wake { .. } => {
+            Err(ServerError::Replaced)
+        }
         _ => Err(missing()),
     }
 }
@@ -131,6 +160,8 @@ fn check_room(max_tasks: Option<usize>, live_under_root: usize) -> Result<(), Se
 struct Edit {
     thread: Thread,
     change: Change,
+    /// The origin of the first run that this change cuts short.
+    cut_short: Option<RunId>,
     now: Timestamp,
 }
 
@@ -138,16 +169,35 @@ impl Edit {
     fn new(thread: Thread, now: Timestamp) -> Self {
         let change =
             Change { dirty: true, first_message: thread.message_count, ..Change::default() };
-        Self { thread, change, now }
+        Self { thread, change, cut_short: None, now }
     }
 
     fn done(mut self) -> Change {
+        if let Some(origin) = self.cut_short.take().filter(|_| self.thread.has_children) {
+            // A conversation at the top outlives its runs, and so does a task that is given another.
+            let is_over = self.thread.parent().is_some() && self.thread.current.is_none();
+            self.leave(if is_over { Orphans::All } else { Orphans::Of(origin) });
+        }
         self.thread.updated_at = self.now.max(self.thread.updated_at);
         self.thread.message_count = self.position();
         if self.thread.need().is_none() {
             self.thread.claim = None;
         }
         Change { thread: Some(Arc::new(self.thread)), ..self.change }
+    }
+
+    /// No graph runs until the orphans are stopped, so no later run can have left any of its own.
+    fn leave(&mut self, orphans: Orphans) {
+        if self.thread.last.is_some() && (orphans == Orphans::All || self.thread.orphans.is_none())
+        {
+            self.thread.orphans = Some(orphans);
+        }
+        // A standby that is under way wouldn't notice.
+        self.thread.claim.take_if(|_| self.thread.current.is_none());
+    }
+
+    fn cut(&mut self, run: Option<Arc<Run>>) {
+        self.cut_short = self.cut_short.take().or(run.map(|run| run.origin().clone()));
     }
 
     /// The position of the next message.
@@ -203,6 +253,7 @@ impl Edit {
             answered: false,
             open_before: Default::default(),
             irreversible: false,
+            continues: None,
         };
         let newest = self.thread.queue.last().map(|(run, _)| run).or(self.thread.latest());
         if let Some(before) = newest.filter(|_| new.keeps_settings || new.answer.is_some()) {
@@ -215,6 +266,8 @@ impl Edit {
             let asker = self.thread.latest().ok_or(ServerError::NoQuestion)?;
             continue_from(&mut run, asker);
             run.answers.push((question.value.clone(), answer.value));
+        } else if self.thread.question().is_some() {
+            self.cut(self.thread.last.clone());
         }
         match run.settings.strategy {
             Strategy::Reject if self.thread.current.is_some() => return Err(ServerError::Busy),
@@ -234,7 +287,7 @@ impl Edit {
                 });
             }
             Strategy::Reject | Strategy::Enqueue => {}
-            Strategy::Interrupt => self.cancel_all(),
+            Strategy::Interrupt => self.interrupt(),
             Strategy::Rollback => self.roll_back(),
         }
 
@@ -313,13 +366,17 @@ impl Edit {
         });
     }
 
+    fn set_state(&mut self, state: Vec<StateWrite>) {
+        self.thread.has_state |= !state.is_empty();
+        self.change.state.extend(state);
+    }
+
     fn save(&mut self, step: Step) {
         let progressed = !step.messages.is_empty() || !step.state.is_empty();
         let irreversible = !step.state.is_empty() || step.standby == Some(true);
         let (usage, first) = (Usage::of(&step.messages), self.change.messages.len());
         self.append(step.messages);
-        self.thread.has_state |= !step.state.is_empty();
-        self.change.state.extend(step.state);
+        self.set_state(step.state);
         self.thread.standby = step.standby.unwrap_or(self.thread.standby);
 
         let end = self.position();
@@ -368,6 +425,7 @@ impl Edit {
     fn end_current(&mut self, status: Status, detail: impl FnOnce(&mut Run)) {
         let Some(mut run) = self.thread.current.take().map(Arc::unwrap_or_clone) else { return };
         if !matches!(status, Status::Success | Status::Waiting) {
+            self.cut_short.get_or_insert_with(|| run.origin().clone());
             self.thread.open_calls.close(&mut self.change.messages, Unanswered::Interrupted);
         }
         run.messages = run.messages.map(|messages| messages.start..self.position());
@@ -387,8 +445,34 @@ impl Edit {
         run
     }
 
-    /// Cancels every live run. The input of each joins the conversation.
+    /// Cancels every live run. A follow-up that hasn't begun leaves nothing for a later run to act on.
     fn cancel_all(&mut self) {
+        self.drop_question();
+        self.cancel_current();
+        for (run, _) in std::mem::take(&mut self.thread.queue) {
+            self.end(Arc::unwrap_or_clone(run), Status::Cancelled);
+        }
+    }
+
+    fn cancel_current(&mut self) {
+        let is_unbegun =
+            |run: &&Arc<Run>| run.number > 0 && run.started_at.is_none() && run.answers.is_empty();
+        if let Some(run) = self.thread.current.as_ref().filter(is_unbegun).cloned() {
+            self.take_back_messages(&run);
+            self.edit_current(|run| run.input.end = run.input.start);
+        }
+        self.end_current(Status::Cancelled, |_| {});
+    }
+
+    fn take_back_messages(&mut self, run: &Run) {
+        if let Some(messages) = &run.messages {
+            (self.change.truncate, self.change.first_message) = (true, messages.start);
+            self.thread.open_calls = run.open_before.clone();
+        }
+    }
+
+    /// Cancels every live run for a new one. The input of each joins the conversation.
+    fn interrupt(&mut self) {
         while self.thread.current.is_some() {
             self.end_current(Status::Cancelled, |_| {});
             self.next_turn();
@@ -399,7 +483,7 @@ impl Edit {
     fn drop_question(&mut self) {
         if self.thread.question().is_some() {
             self.thread.current = self.thread.last.take();
-            self.end_current(Status::Cancelled, |run| run.question = None);
+            self.end_current(Status::Cancelled, |_| {});
         }
     }
 
@@ -415,7 +499,7 @@ impl Edit {
             self.drop_question();
             match rollback {
                 true => self.roll_back_current(),
-                false => self.end_current(Status::Cancelled, |_| {}),
+                false => self.cancel_current(),
             }
             self.next_turn();
         } else {
@@ -432,14 +516,14 @@ impl Edit {
     }
 
     fn roll_back_current(&mut self) {
-        if self.thread.current.as_ref().is_some_and(|run| run.irreversible) {
+        // Orphans are stopped by a worker of the last run's graph.
+        let must_stay = self.thread.has_children && self.thread.last.is_none();
+        if self.thread.current.as_ref().is_some_and(|run| run.irreversible || must_stay) {
             return self.end_current(Status::Cancelled, |_| {});
         }
         let Some(run) = self.thread.current.take() else { return };
-        if let Some(messages) = &run.messages {
-            (self.change.truncate, self.change.first_message) = (true, messages.start);
-            self.thread.open_calls = run.open_before.clone();
-        }
+        self.take_back_messages(&run);
+        self.cut(Some(run.clone()));
         self.thread.claim = None;
         self.delete(run);
     }
@@ -454,7 +538,9 @@ impl Edit {
     fn delete_run(&mut self, run: Arc<Run>) -> Result<(), ServerError> {
         let is_last = self.thread.last.as_ref().is_some_and(|last| last.id == run.id);
         // A wake is made from the last run.
-        if run.status.is_working() || (is_last && self.thread.standby) {
+        if run.status.is_working()
+            || (is_last && (self.thread.standby || self.thread.orphans.is_some()))
+        {
             return Err(ServerError::Busy);
         }
         self.thread.last.take_if(|_| is_last);
@@ -482,6 +568,7 @@ impl Edit {
 fn continue_from(run: &mut Run, asker: &Run) {
     (run.input, run.reply, run.usage) = (asker.input.clone(), asker.reply, asker.usage);
     (run.steps, run.answers) = (asker.steps, asker.answers.clone());
+    run.continues = Some(asker.origin().clone());
 }
 
 fn keep_settings(settings: &mut RunSettings, before: &RunSettings) {

@@ -56,6 +56,12 @@ impl ThreadModel {
     }
 
     fn cancel_all(&mut self) {
+        for (id, _) in std::mem::take(&mut self.live) {
+            self.set(&id, Status::Cancelled);
+        }
+    }
+
+    fn interrupt(&mut self) {
         while !self.live.is_empty() {
             self.end(Status::Cancelled);
         }
@@ -67,7 +73,7 @@ impl ThreadModel {
 
     fn add(&mut self, id: RunId, input: Option<String>, strategy: Strategy) {
         match strategy {
-            Strategy::Interrupt => self.cancel_all(),
+            Strategy::Interrupt => self.interrupt(),
             Strategy::Rollback if !self.live.is_empty() => {
                 self.texts.truncate(self.start);
                 self.runs.retain(|(_, status)| !status.is_working());

@@ -88,8 +88,15 @@ pub enum Op {
     Claim { worker: Owner, graph_id: Arc<str>, need: Need },
     /// Saves the worker's write with this number, counted from 1.
     Save { owner: Owner, write: u64, step: Step },
-    /// Saves a step on a thread that has no run, for a conversation whose model is elsewhere.
+    /// Saves a step on a thread that has no run, for a conversation whose model is elsewhere. A
+    /// step of state alone is taken at any time.
     Append { step: Step },
+    /// Notes that it is about to get a task of its own.
+    Adopt,
+    /// Ends its work and its standby, and makes orphans of all its tasks.
+    Disown,
+    /// Notes that the worker has stopped its orphans.
+    Swept { owner: Owner },
     /// Ends the worker's run. `draft` is kept as its partial output.
     Finish { owner: Owner, ending: Ending, draft: Option<(RunId, Draft)> },
     /// Ends the worker's standby with a run that has no input.

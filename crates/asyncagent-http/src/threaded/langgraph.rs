@@ -69,9 +69,14 @@ impl Langgraph {
             return Ok(json!({"values": output}));
         }
         let body = json!({"limit": 1, "metadata": {"run_id": task.run_id}});
-        let history = http
+        let history = match http
             .optional(http.post(&["threads", task.thread_id.as_str(), "history"])?.json(&body))
-            .await?;
+            .await
+        {
+            // Asking again wouldn't help, and the run has ended all the same.
+            Err(ClientError::Http { status: 400 | 422, .. }) => None,
+            history => history?,
+        };
         let own =
             history.and_then(|mut history| history.get_mut(0).map(Value::take)).filter(is_its_own);
         Ok(own.unwrap_or_default())

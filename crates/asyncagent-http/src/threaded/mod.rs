@@ -5,23 +5,23 @@
 //! that key, and a follow-up is sent only once the runs before it have stopped.
 
 mod agent_protocol;
+mod creation;
 mod langgraph;
 mod run;
+mod search;
 
 use std::{
     collections::HashSet,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
+    sync::{Arc, atomic::AtomicBool},
     time::Duration,
 };
 
 pub use agent_protocol::AgentProtocol;
 use asyncagent_core::{
-    Client, ClientError, JsonMap, Launch, Message, Observation, RunId, RunRequest, Status, TaskRef,
-    ThreadId, UpdateStrategy, Uuid, async_trait, check_each,
+    Client, ClientError, Entry, JsonMap, Launch, Message, Observation, RunId, RunRequest, Status,
+    TaskRef, ThreadId, UpdateStrategy, Uuid, async_trait, check_each,
 };
+use creation::Creation;
 use futures::{FutureExt, StreamExt, future::ready, stream::BoxStream};
 pub use langgraph::{Langgraph, run_body};
 use run::WireRun;
@@ -29,14 +29,9 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
 use crate::{
-    transport::{Fault, Request, Transport},
+    transport::{Request, Transport},
     wire,
 };
-
-/// The most rows that servers give in one page.
-const PAGE: usize = 1000;
-/// From this many runs on, one search for busy threads is cheaper than a look at each.
-const BATCH_FROM: usize = 5;
 
 /// The routes and shapes in which the dialects differ.
 #[async_trait]
@@ -79,13 +74,6 @@ pub trait Dialect: Send + Sync + 'static {
     fn working(&self) -> Status {
         Status::Running
     }
-}
-
-pub struct Creation<'a> {
-    pub request: &'a RunRequest,
-    pub resume: Option<Value>,
-    /// Whether it may be sent again. A try that lands late must then not interrupt anything.
-    pub repeatable: bool,
 }
 
 pub struct Threaded<D> {
@@ -133,75 +121,6 @@ impl<D: Dialect> Threaded<D> {
             .collect::<Result<Vec<_>, _>>()?;
         runs.sort_by_key(|run| run.created_at);
         Ok(Some(runs))
-    }
-
-    /// The first run with this key. Any twin of it that is still going is cancelled.
-    async fn with_key(
-        &self,
-        thread: &ThreadId,
-        runs: &[WireRun],
-        key: &str,
-    ) -> Result<Option<RunId>, ClientError> {
-        let mut twins = runs.iter().filter(|run| run.key.as_deref() == Some(key));
-        let first = twins.next().map(|run| run.id.clone());
-        for twin in twins.filter(|run| run.status.is_working()) {
-            self.stop(&TaskRef::new(thread.clone(), twin.id.clone())).await?;
-        }
-        Ok(first)
-    }
-
-    async fn look_up(&self, thread: &ThreadId, key: Uuid) -> Result<Option<RunId>, ClientError> {
-        const UNSUPPORTED: ClientError = ClientError::Unsupported("look a run up");
-        let runs = self.runs(thread).await?.ok_or(UNSUPPORTED)?;
-        // On a server that drops our keys, finding none proves nothing.
-        if !runs.is_empty() && runs.iter().all(|run| run.key.is_none()) {
-            return Err(UNSUPPORTED);
-        }
-        self.with_key(thread, &runs, &key.to_string()).await
-    }
-
-    async fn keeps_ids_and_lists_runs(&self) -> Result<bool, ClientError> {
-        // Always the same one, so that a server holds at most one such thread.
-        let probe = ThreadId::from(Uuid::new_v5(&Uuid::NAMESPACE_URL, b"asyncagent:probe"));
-        Ok(self.create_thread(&probe, &JsonMap::new()).await? == probe
-            && self.runs(&probe).await?.is_some())
-    }
-
-    /// Creates exactly one run, or says that the outcome is unknown.
-    async fn create_run(&self, thread: &ThreadId, run: Creation<'_>) -> Result<RunId, ClientError> {
-        let (doubt, blind) = (AtomicBool::new(false), AtomicBool::new(false));
-        let look = || async {
-            self.look_up(thread, run.request.key).await.map_err(|error| {
-                blind.store(matches!(error, ClientError::Unsupported(_)), Ordering::Relaxed);
-                Fault::new(error, true)
-            })
-        };
-        let attempt = || async {
-            let resend = doubt.load(Ordering::Relaxed);
-            if resend && let Some(found) = look().await? {
-                return Ok(found);
-            }
-            let request = self.dialect.create(&self.http, thread, &run).await?;
-            let made = self.http.once(&request).await.and_then(|reply| {
-                wire::id(&reply, &["run_id", "id"])
-                    .map(RunId::from)
-                    .ok_or(Fault::new(wire::missing("run_id"), true))
-            });
-            match made {
-                // The first request may have landed just now.
-                made if resend => look().await.ok().flatten().map_or(made, Ok),
-                Err(fault)
-                    if !fault.error.is_transient()
-                        && (fault.ambiguous || is_server_error(&fault.error)) =>
-                {
-                    look().await.ok().flatten().ok_or(fault)
-                }
-                made => made.inspect_err(|fault| doubt.store(fault.ambiguous, Ordering::Relaxed)),
-            }
-        };
-        let outcome = self.http.retry(attempt, |_| true).await;
-        outcome
-            .map_err(|fault| fault.of_creation((!blind.load(Ordering::Relaxed)).then_some(thread)))
     }
 
     async fn stop(&self, task: &TaskRef) -> Result<(), ClientError> {
@@ -289,82 +208,16 @@ impl<D: Dialect> Threaded<D> {
             }
             other => other?,
         }
+        // LangGraph gives every question of one step the same id.
+        seen.question
+            .iter_mut()
+            .for_each(|question| question.id = format!("{}@{}", question.id, run.id));
         let mut later = later.iter().skip(1);
         if let Some(next) = later.find(|other| other.key.is_none() || other.key != run.key) {
             (seen.next_run, seen.answered) = (Some(next.id.clone()), next.is_answer());
         }
         Ok(seen)
     }
-
-    /// The ids of the threads that a search finds, up to a number of pages.
-    async fn search_ids(
-        &self,
-        mut query: JsonMap,
-        max_pages: usize,
-    ) -> Result<Vec<ThreadId>, ClientError> {
-        let (mut found, mut seen) = (Vec::new(), HashSet::new());
-        query.insert("limit".into(), PAGE.into());
-        for page in 0..max_pages {
-            query.insert("offset".into(), (page * PAGE).into());
-            let request = self.http.post(&["threads", "search"])?.json(&json!(query));
-            let Some(Value::Array(rows)) = self.http.optional(request).await? else {
-                return Err(ClientError::Unsupported("search for threads"));
-            };
-            let wanted = rows
-                .iter()
-                .filter(|row| query.get("status").is_none_or(|status| row["status"] == *status));
-            let before = found.len();
-            found.extend(
-                wanted
-                    .filter_map(|row| wire::id(row, &["thread_id"]))
-                    .map(ThreadId::from)
-                    .filter(|id| seen.insert(id.clone())),
-            );
-            if rows.len() < PAGE || found.len() == before {
-                break;
-            }
-        }
-        Ok(found)
-    }
-
-    /// A search with the dialect's additions, unless this server refuses them.
-    async fn search_narrowly(
-        &self,
-        query: JsonMap,
-        ids: &[&ThreadId],
-        max_pages: usize,
-    ) -> Result<Vec<ThreadId>, ClientError> {
-        if !self.no_narrowing.load(Ordering::Relaxed) {
-            let narrow = query.clone().into_iter().chain(self.dialect.narrowing(ids)).collect();
-            match self.search_ids(narrow, max_pages).await {
-                Err(ClientError::Http { status: 400 | 422, .. }) => {
-                    self.no_narrowing.store(true, Ordering::Relaxed)
-                }
-                other => return other,
-            }
-        }
-        self.search_ids(query, max_pages).await
-    }
-
-    async fn busy(&self, tasks: &[TaskRef]) -> Result<HashSet<ThreadId>, ClientError> {
-        if tasks.len() < BATCH_FROM || self.no_search.load(Ordering::Relaxed) {
-            return Ok(HashSet::new());
-        }
-        let ids: Vec<_> = tasks.iter().map(|task| &task.thread_id).collect();
-        let query = JsonMap::from_iter([("status".into(), "busy".into())]);
-        match self.search_narrowly(query, &ids, tasks.len().div_ceil(PAGE) + 2).await {
-            Ok(busy) => Ok(busy.into_iter().collect()),
-            Err(error) if error.is_transient() => Err(error),
-            Err(_) => {
-                self.no_search.store(true, Ordering::Relaxed);
-                Ok(HashSet::new())
-            }
-        }
-    }
-}
-
-fn is_server_error(error: &ClientError) -> bool {
-    matches!(error, ClientError::Http { status: 500.., .. })
 }
 
 /// Gives the instruction an id, by which it is later found in the thread.
@@ -435,6 +288,20 @@ impl<D: Dialect> Client for Threaded<D> {
         request: RunRequest,
     ) -> Result<RunId, ClientError> {
         let resume = Some(self.dialect.resume(&self.http, &task.thread_id, answer).await?);
+        // Last, to leave the least time for another answer to come between.
+        let runs = self.known_runs(task).await?;
+        if let Some(made) = self.with_key(&task.thread_id, &runs, &request.key.to_string()).await? {
+            return Ok(made);
+        }
+        let mut later = runs.iter().skip_while(|run| run.id != task.run_id);
+        if later
+            .next()
+            .is_none_or(|asker| later.any(|run| run.key.is_none() || run.key != asker.key))
+        {
+            return Err(ClientError::Refused(
+                "the question has had another answer, or was dropped".into(),
+            ));
+        }
         self.create_run(&task.thread_id, Creation { request: &request, resume, repeatable: true })
             .await
     }
@@ -462,6 +329,18 @@ impl<D: Dialect> Client for Threaded<D> {
             usize::MAX,
         )
         .await
+    }
+
+    async fn entry(&self, thread_id: &ThreadId) -> Result<Entry, ClientError> {
+        let missing = || ClientError::NotFound(format!("task {thread_id}"));
+        let thread = self
+            .http
+            .optional(self.http.get(&["threads", thread_id.as_str()])?)
+            .await?
+            .ok_or_else(missing)?;
+        let runs =
+            self.runs(thread_id).await?.ok_or(ClientError::Unsupported("list a thread's runs"))?;
+        runs.last().and_then(|run| wire::entry(&thread, &run.body)).ok_or_else(missing)
     }
 
     fn check_batch<'a>(

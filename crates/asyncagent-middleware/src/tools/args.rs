@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use serde_json::Value;
 
-use super::Failure;
+use super::reply::Failure;
 
 pub struct Args<'a>(Cow<'a, Value>);
 

@@ -1,57 +1,47 @@
-use asyncagent_core::Status;
+use asyncagent_core::{Status, Uuid};
 
-use super::{Args, Failure, Reply, named_task};
-use crate::{
-    conversation::Call,
+use super::{
+    Scope,
+    args::Args,
+    reply::{Failure, Reply},
     report::{Report, shorten},
-    tracking::Snapshot,
-    turn::Turn,
 };
+use crate::driver::TaskView;
 
-/// `later` holds the calls after this one, if this one may have run before.
-pub async fn run(turn: &Turn<'_>, args: &Args<'_>, later: &[Call<'_>]) -> Result<Reply, Failure> {
-    let record = named_task(turn, args)?;
-    let task = turn.track(&record);
-    let reply = |snapshot: Snapshot, confirmed: bool, note: String| {
-        let mut report = Report::brief(&turn.shared.names, &snapshot, snapshot.record.latest());
+/// `later` holds the keys of the updates after this call, if it may have run before.
+pub async fn run(scope: &Scope<'_>, args: &Args<'_>, later: &[Uuid]) -> Result<Reply, Failure> {
+    let record = scope.named_task(args)?;
+    let task = scope.tasks.task(&record);
+    let reply = |view: TaskView, confirmed: bool, note: String| {
+        let mut report = Report::brief(scope.names, &view, view.record.latest());
         report.add("stop_confirmed", confirmed);
         report.add("note", note);
-        task.release(&snapshot.record);
-        Ok(Reply::one(report, &snapshot.record, snapshot.record.latest()))
+        task.hand_over(&view.record, false);
+        Ok(Reply::one(report, &view.record, view.record.latest()))
     };
 
-    let stopped = match turn.overtaken(&task, later).await {
+    let (mut view, stopped) = match scope.tasks.landed(&task, later).await {
         Ok(true) => {
             return reply(
-                task.snapshot(),
+                task.view(Some(&record)),
                 true,
                 "It was stopped, and then took your next update.".into(),
             );
         }
-        Err(error) if error.is_transient() => {
-            task.cancel_later(&record);
-            Err(error)
-        }
-        // Even a task that looks finished may have been given a run that we haven't heard of.
-        _ => task.cancel().await,
+        Err(error) if error.is_transient() => (scope.tasks.stop_later(&record), Err(error)),
+        _ => scope.tasks.stop(&record).await,
     };
-    let (mut snapshot, mut caveats) = (task.snapshot(), Vec::new());
-    for outcome in snapshot
-        .news()
-        .filter(|outcome| outcome.seen.status == Status::Cancelled)
-        .collect::<Vec<_>>()
-    {
-        caveats.extend(outcome.seen.error.as_deref().map(|text| shorten(text, 300).into_owned()));
-        snapshot.mark_reported(&outcome);
-    }
-    let note = match (&stopped, snapshot.record.status()) {
+    let mut notes = vec![match (&stopped, view.status()) {
         (Ok(()), Status::Cancelled) => "Stopped.".into(),
         (Ok(()), _) => "It had already ended, so there was nothing to stop.".into(),
         (Err(why), _) => format!(
             "The stop is unconfirmed: {}. The task may still be running. It stays tracked, and you will be told how it ends.",
             shorten(&why.to_string(), 300)
         ),
-    };
-    caveats.insert(0, note);
-    reply(snapshot, stopped.is_ok(), caveats.join(" "))
+    }];
+    let told = view.tell(|seen| seen.status == Status::Cancelled);
+    notes.extend(
+        told.iter().filter_map(|(_, seen)| Some(shorten(seen.error.as_ref()?, 300).into_owned())),
+    );
+    reply(view, stopped.is_ok(), notes.join(" "))
 }

@@ -2,7 +2,8 @@ use asyncagent_core::{Command, Content, Message, RunRecord, TaskRecord, ToolCall
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::{TaskMetadata, notices::TAG, report::Report};
+use super::report::{Report, TAG, TaskMetadata, shorten};
+use crate::api::Limit;
 
 /// A tool's answer.
 pub struct Reply {
@@ -85,7 +86,7 @@ impl Failure {
 
     pub fn into_command(self, call: &ToolCall) -> Command {
         // A server's words may be in it.
-        let text = crate::report::shorten(&self.text, 2_000).replace(TAG, "notice");
+        let text = shorten(&self.text, 2_000).replace(TAG, "notice");
         let mut message = Message::tool_error(call, format!("Error: {text}"));
         if let Some(record) = &self.record {
             TaskMetadata::new(record, record.latest()).attach(&mut message);
@@ -94,5 +95,16 @@ impl Failure {
             messages: vec![message],
             tasks: self.record.into_iter().map(|record| *record).collect(),
         }
+    }
+}
+
+impl From<Limit> for Failure {
+    fn from(limit: Limit) -> Self {
+        let mut text = limit.to_string();
+        text[..1].make_ascii_uppercase();
+        Self::new(match limit {
+            Limit::MaxDepth(_) => format!("{text}. Do this work yourself."),
+            _ => format!("{text}. Wait for one to end, or cancel one."),
+        })
     }
 }

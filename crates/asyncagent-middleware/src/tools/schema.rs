@@ -5,7 +5,8 @@ use std::fmt::Write;
 use asyncagent_core::{Mode, Status, ToolSpec};
 use serde_json::{Value, json};
 
-use crate::{Names, subagents::Subagents};
+use super::names::Names;
+use crate::api::Subagents;
 
 pub fn guidance(names: &Names) -> String {
     let Names { start, check, wait, .. } = names;

@@ -1,103 +1,91 @@
-use asyncagent_core::{ClientError, Message, Status, TaskRecord, Uuid};
+use asyncagent_core::{ClientError, Status, Uuid};
 
-use super::{Args, Failure, Reply, limits, named_task};
-use crate::{
-    conversation::Call,
+use super::{
+    Scope,
+    args::Args,
+    reply::{Failure, Reply},
     report::{Report, shorten},
-    tracking::Sent,
-    turn::Turn,
+};
+use crate::{
+    api::{Instruction, TaskError},
+    conversation::Attempt,
 };
 
-/// `replay` holds the calls after this one, if this one may have run before.
+/// `later` holds the keys of the updates after this one, if this one may have run before.
 pub async fn run(
-    turn: &Turn<'_>,
+    scope: &Scope<'_>,
     args: &Args<'_>,
     key: Uuid,
-    replay: Option<&[Call<'_>]>,
+    attempt: Attempt,
+    later: &[Uuid],
 ) -> Result<Reply, Failure> {
-    let record = named_task(turn, args)?;
-    let message = args.text(&["message"])?;
-    let task = turn.track(&record);
-    let sent = match replay {
-        Some(later) => match task.landed(key).await {
-            Ok(false) => turn.overtaken(&task, later).await,
-            landed => landed,
-        },
-        None => Ok(false),
+    let (record, tasks) = (scope.named_task(args)?, &scope.tasks);
+    let (instruction, task) = (Instruction::new(args.text(&["message"])?), tasks.task(&record));
+    let has_landed = match attempt {
+        Attempt::First => Ok(false),
+        _ => tasks.landed(&task, &[&[key], later].concat()).await,
     };
-    let request =
-        turn.with_context(task.request(key, vec![Message::human(message)]), &record.location);
-    let sent = match sent {
-        Ok(true) => Ok(Sent::Delivered),
-        Ok(false) => {
-            if let Some(spec) = task.spec.as_ref().filter(|_| !record.is_live()) {
-                limits::admit(turn, spec).await?;
-            }
-            task.update(request).await
+    let held_up_by = match has_landed {
+        Ok(true) => Ok(None),
+        Ok(false) => tasks.instruct(&record, key, &instruction, false).await,
+        Err(ClientError::Unsupported(_)) if attempt == Attempt::Unknown => {
+            tasks.instruct(&record, key, &instruction, false).await
         }
-        Err(error) if error.is_transient() => Ok(task.hold(&request, Some(unknown(&error)))),
-        Err(error) => Err(unknown(&error)),
+        Err(error) if error.is_transient() => {
+            tasks.instruct(&record, key, &instruction, true).await
+        }
+        Err(error) => Err(ClientError::OutcomeUnknown {
+            thread_id: None,
+            cause: format!("the call was cut off, and {error}"),
+        }
+        .into()),
     };
 
-    let mut snapshot = task.snapshot();
-    let note = match sent {
-        Ok(Sent::Delivered) if *snapshot.record.status() != Status::Pending => {
+    let mut view = task.view(Some(&record));
+    let note = match held_up_by {
+        Ok(None) if *view.status() != Status::Pending => {
             "The task now follows your message.".into()
         }
-        Ok(Sent::Delivered | Sent::Held(None)) => {
-            "Queued. It starts when the current run ends.".into()
-        }
-        Ok(Sent::Held(Some(why))) => {
-            format!(
-                "Kept, and sent once as soon as possible; don't repeat it. For now, {}.",
-                shorten(&why.to_string(), 300)
-            )
-        }
-        Err(error @ ClientError::OutcomeUnknown { .. }) => {
+        Ok(None) => "Queued. It starts when the current run ends.".into(),
+        Ok(Some(why)) => format!(
+            "Kept, and sent once as soon as possible; don't repeat it. For now, {}.",
+            shorten(&why.to_string(), 300)
+        ),
+        Err(TaskError::Limit(limit)) => return Err(limit.into()),
+        Err(TaskError::Client(error @ ClientError::OutcomeUnknown { .. })) => {
             let text = format!(
                 "The outcome of this update is unknown ({error}). It was not sent again; check the task first."
             );
-            return Err(Failure::new(text).about(snapshot.record));
+            return Err(Failure::new(text).about(view.record));
         }
         Err(error) => {
             return Err(
-                Failure::new(format!("The update was not sent: {error}")).about(snapshot.record)
+                Failure::new(format!("The update was not sent: {error}")).about(view.record)
             );
         }
     };
-    let mut report = Report::brief(&turn.shared.names, &snapshot, snapshot.record.latest());
+    let mut report = Report::brief(scope.names, &view, view.record.latest());
     report.add("note", note);
-    let dropped = snapshot.news().find(|outcome| {
-        outcome.seen.status == Status::Cancelled && outcome.seen.question.is_some()
-    });
-    if let Some(outcome) = dropped {
-        let question =
-            outcome.seen.question.as_ref().map(|question| question.text()).unwrap_or_default();
-        report.add("dropped_question", shorten(&question, 2_000));
-        snapshot.mark_reported(&outcome);
+    let dropped = view.tell(|seen| seen.status == Status::Cancelled && seen.question.is_some());
+    let dropped: Vec<_> =
+        dropped.iter().filter_map(|(_, seen)| Some(seen.question.as_ref()?.text())).collect();
+    if !dropped.is_empty() {
+        report.add("dropped_question", shorten(&dropped.join("\n"), 2_000));
+        task.hand_over(&view.record, false);
     }
-    Ok(Reply::one(report, &snapshot.record, snapshot.record.latest()))
+    Ok(Reply::one(report, &view.record, view.record.latest()))
 }
 
-fn unknown(error: &ClientError) -> ClientError {
-    ClientError::OutcomeUnknown {
-        thread_id: None,
-        cause: format!("the call was cut off, and {error}"),
-    }
-}
-
-/// The record of a task whose update was cut off after it had been sent.
-pub async fn settle(turn: &Turn<'_>, args: &Args<'_>, key: Uuid) -> Option<TaskRecord> {
-    let record = named_task(turn, args).ok().filter(|record| record.run(key).is_none())?;
-    let task = turn.track(&record);
-    match task.landed(key).await {
-        Ok(true) => {}
-        // It isn't looked for again, so the watcher has to find it, or send it.
+/// Notes the run of an update that was cut off after it had been sent.
+pub async fn settle(scope: &Scope<'_>, args: &Args<'_>, key: Uuid) {
+    let (Ok(record), Ok(text)) = (scope.named_task(args), args.text(&["message"])) else { return };
+    let task = scope.tasks.task(&record);
+    match scope.tasks.landed(&task, &[key]).await {
+        Ok(true) => scope.tasks.note(&task.view(Some(&record)).record),
+        // It isn't looked for again, so its machine has to find it, or send it.
         Err(error) if error.is_transient() => {
-            let request = task.request(key, vec![Message::human(args.text(&["message"]).ok()?)]);
-            task.hold(&request, Some(unknown(&error)));
+            drop(scope.tasks.instruct(&record, key, &text.into(), true).await)
         }
-        _ => return None,
+        _ => {}
     }
-    Some(task.snapshot().record)
 }

@@ -92,6 +92,18 @@ impl Host {
         self.call("update", json!({"task_id": id, "message": message})).await
     }
 
+    /// The id of the question that a task asks now.
+    pub async fn question(&mut self, id: &str) -> String {
+        let task = self.subagents.manage(&mut self.conversation.clone()).wait(id).await.unwrap();
+        task.question().unwrap_or_else(|| panic!("{task:?}")).id.clone()
+    }
+
+    /// Answers yes to the open question, and applies nothing.
+    pub async fn approve(&mut self, id: &str) -> Command {
+        let question = self.question(id).await;
+        self.subagents.answer(&self.conversation, id, &question, "yes").await.unwrap()
+    }
+
     /// Waits for one task, and returns what is said of it.
     pub async fn wait(&mut self, id: &str) -> Value {
         self.call("wait", json!({"task_ids": [id]})).await["tasks"][0].take()

@@ -1,22 +1,21 @@
-//! A supervisor and a server on virtual time, through random tool calls, lost and late replies,
-//! and crashes on both sides. `SIMULATION_SEEDS=FROM..TO` chooses the seeds.
+//! A supervisor, a person and a server on virtual time, through random tool calls, answers,
+//! timeouts, deletions, lost and late replies, and crashes on both sides. A seed replays exactly.
+//! `SIMULATION_SEEDS=FROM..TO` chooses the seeds.
 
+mod checks;
 mod network;
+mod world;
 
-use std::{
-    collections::{HashMap, HashSet},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use asyncagent_middleware::{
-    core::{Role, TaskId},
-    local::RunQuery,
+    core::{TaskId, simulation},
     *,
 };
-use network::{Kind, MAX_LATENCY, Network, World};
+use network::Network;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
+use world::{Kind, MAX_LATENCY, World};
 
 struct Supervisor {
     world: Arc<World>,
@@ -28,10 +27,13 @@ struct Supervisor {
     in_flight_until: Instant,
     /// Tasks whose stop was confirmed, and that have had no update since.
     stopped: HashSet<String>,
+    deleted: HashSet<TaskId>,
+    /// The last question that the person was shown: its task, its id and its text.
+    shown: Option<(String, String, String)>,
 }
 
 fn middleware(world: &Arc<World>) -> Middleware {
-    let client = Arc::new(Network { world: world.clone(), generation: *world.generation.lock() });
+    let client = Network::client(world);
     let spec = |name, strategy| {
         AsyncSubAgent::new(name, "Works.", "worker")
             .with_client(client.clone())
@@ -39,6 +41,7 @@ fn middleware(world: &Arc<World>) -> Middleware {
     };
     Middleware::builder()
         .subagents([spec("a", UpdateStrategy::Interrupt), spec("b", UpdateStrategy::Enqueue)])
+        .subagent(spec("timed", UpdateStrategy::Interrupt).with_timeout(Duration::from_secs(3)))
         .build()
         .unwrap()
 }
@@ -54,7 +57,7 @@ impl Supervisor {
         let cancels =
             self.conversation.pending_calls().iter().any(|call| call.name == "cancel_async_task");
         self.in_flight_until = Instant::now() + MAX_LATENCY;
-        if cancels || self.world.kind != Kind::Native {
+        if cancels || !matches!(self.world.kind, Kind::Native | Kind::OurHttp) {
             sleep(MAX_LATENCY).await;
         }
         if self.world.chance(30) {
@@ -75,7 +78,9 @@ impl Supervisor {
             );
             let task = random.choice(self.tasks.iter().rev().take(3)).map(ToString::to_string);
             message = match (random.u8(..12), task) {
-                (0..=2, _) | (_, None) => message.with_call(
+                // Only its timeout can end it.
+                (0, _) => message.with_call("start_async_task", json!({"description": format!("i{} 9000000 ok", self.instructions), "subagent_type": "timed"})),
+                (1 | 2, _) | (_, None) => message.with_call(
                     "start_async_task",
                     json!({"description": text, "subagent_type": random.choice(["a", "b"])}),
                 ),
@@ -129,99 +134,47 @@ impl Supervisor {
         self.conversation.apply(command);
     }
 
-    async fn check_stops(&self) -> Result<(), String> {
-        for task in &self.stopped {
-            if self.world.server().thread(&task.as_str().into()).await.unwrap().is_live() {
-                return Err(format!("{task} is live after a confirmed cancel"));
+    /// The person answers with the question's own text, and may do so again when it has closed.
+    async fn answer(&mut self) {
+        if self.shown.is_none() || self.world.chance(60) {
+            let tasks = self.subagents.tasks(&self.conversation).await;
+            let open = tasks.iter().find_map(|task| Some((task.id(), task.question()?)));
+            self.shown = open
+                .map(|(task, open)| (task.to_string(), open.id.clone(), open.text()))
+                .or(self.shown.take());
+        }
+        let Some((task, question, text)) = self.shown.clone() else { return };
+        for _ in 0..2 {
+            let answer = self.subagents.answer(&self.conversation, &task, &question, text.as_str());
+            match timeout(self.world.up_to(Duration::from_secs(6)), answer).await {
+                Ok(Ok(command)) => self.conversation.apply(command),
+                Ok(Err(_)) => {}
+                Err(_) => self.crash().await,
             }
         }
-        Ok(())
     }
 
-    async fn check_history(&self) -> Result<(), String> {
-        let (server, messages) = (self.world.server(), &self.conversation.messages);
-        let mut runs = HashMap::new();
-        for run in server.runs(&RunQuery::default()).await.unwrap() {
-            let input = server.messages(&run.thread_id, run.input.clone()).await.unwrap();
-            let instruction = input.last().unwrap().text().into_owned();
-            if runs.insert(instruction.clone(), run).is_some() {
-                return Err(format!("`{instruction}` ran twice"));
-            }
-        }
-
-        let calls: Vec<_> = messages.iter().flat_map(|message| &message.tool_calls).collect();
-        for (place, call) in calls.iter().enumerate() {
-            let Some(instruction) =
-                call.args["description"].as_str().or(call.args["message"].as_str())
-            else {
-                continue;
-            };
-            let reply = messages
-                .iter()
-                .find(|message| message.tool_call_id.as_ref() == Some(&call.id))
-                .unwrap();
-            let Some(run) = runs.get(instruction) else {
-                let task = TaskMetadata::of(reply).pop().map(|task| task.task_id);
-                let cancelled = calls[place..].iter().any(|later| {
-                    later.name == "cancel_async_task" && later.args["task_id"] == json!(task)
-                });
-                let told = |words: &str| {
-                    messages
-                        .iter()
-                        .any(|message| message.role != Role::Ai && message.text().contains(words))
-                };
-                if reply.is_error()
-                    || cancelled
-                    || told(&format!("was sent: {instruction}"))
-                    || told("never reached")
-                {
-                    continue;
-                }
-                return Err(format!("`{instruction}` was accepted and never ran"));
-            };
-            if reply.is_error()
-                && !(self.world.kind == Kind::Bare && reply.text().contains("unknown"))
-            {
-                return Err(format!(
-                    "`{instruction}` ran, and the model was told: {}",
-                    reply.text()
-                ));
-            }
-
-            let mark = format!("[{}]", instruction.split(' ').next().unwrap());
-            let shown: Vec<_> =
-                messages.iter().filter(|message| message.text().contains(&mark)).collect();
-            // A question may be told once more, when it is dropped.
-            let is_repeat = |message: &&&Message| {
-                is_notice(message)
-                    && (run.question.is_none()
-                        || message.text().contains(&format!("<question>{mark}")))
-            };
-            let asked = instruction.ends_with("ask");
-            if shown.iter().skip(1).filter(is_repeat).count()
-                > usize::from(asked && run.question.is_none())
-            {
-                return Err(format!("the outcome of `{instruction}` was repeated"));
-            }
-            let has_outcome =
-                matches!(run.status, Status::Success | Status::Error | Status::Waiting);
-            let died =
-                run.error.as_ref().is_some_and(|error| error.starts_with("the process died"));
-            let traceable = self.world.kind != Kind::Bare
-                || !(reply.is_error()
-                    || messages.iter().any(|message| message.text().contains("unknown")));
-            let was_cancelled = run.status == Status::Waiting
-                && calls[place..].iter().any(|later| later.name == "cancel_async_task");
-            if has_outcome && !died && traceable && !was_cancelled && shown.is_empty() {
-                return Err(format!("the outcome of `{instruction}` never arrived"));
-            }
-        }
-        Ok(())
+    async fn delete(&mut self) {
+        let confirmed = self.conversation.tasks.open().filter(|task| task.run_id().is_some());
+        let Some(task) = self.world.random.lock().choice(confirmed.cloned().collect::<Vec<_>>())
+        else {
+            return;
+        };
+        // A launch that is still on its way would make the thread again.
+        sleep_until(self.in_flight_until).await;
+        self.world.delete(&task.thread_id).await;
+        self.deleted.insert(task.task_id.clone());
     }
 
     async fn live(&mut self) -> Result<(), String> {
         for _ in 0..8 {
             self.take_turn().await;
+            if self.world.chance(40) {
+                self.answer().await;
+            }
+            if self.world.chance(5) {
+                self.delete().await;
+            }
             if self.world.chance(10) {
                 self.world.crash_server().await;
             }
@@ -243,7 +196,9 @@ impl Supervisor {
         let _ = timeout(Duration::from_secs(150), drain).await;
         self.conversation.apply(self.subagents.notices(&self.conversation).await);
         if let Some(task) =
-            self.conversation.tasks.open().find(|task| *task.status() != Status::Waiting)
+            self.conversation.tasks.open().find(|task| {
+                *task.status() != Status::Waiting || self.deleted.contains(&task.task_id)
+            })
         {
             return Err(format!("{} is still open", task.task_id));
         }
@@ -252,8 +207,11 @@ impl Supervisor {
     }
 }
 
-async fn simulate(seed: u64) {
-    let kind = [Kind::Native, Kind::Lookup, Kind::Bare][seed as usize % 3];
+async fn simulate(seed: u64) -> Value {
+    simulation::begin();
+    fastrand::seed(seed);
+    let kind =
+        [Kind::Native, Kind::Lookup, Kind::Bare, Kind::OurHttp, Kind::Langgraph][seed as usize % 5];
     let world = World::new(kind, seed).await;
     let (subagents, conversation) = (middleware(&world), Conversation::new("1"));
     let mut supervisor = Supervisor {
@@ -264,28 +222,46 @@ async fn simulate(seed: u64) {
         instructions: 0,
         in_flight_until: Instant::now(),
         stopped: HashSet::new(),
+        deleted: HashSet::new(),
+        shown: None,
     };
     if let Err(fault) = supervisor.live().await {
         for message in &supervisor.conversation.messages {
             message.tool_calls.iter().for_each(|call| eprintln!("> {} {}", call.name, call.args));
             eprintln!("{}", message.text().replace('\n', ""));
         }
-        eprintln!("{}", json!(supervisor.conversation.tasks));
+        for task in supervisor.conversation.tasks.iter() {
+            task.runs().iter().for_each(|run| eprintln!("{} {}", task.task_id, json!(run)));
+        }
+        for (instruction, run) in supervisor.world.runs().await {
+            eprintln!(
+                "{} {} {instruction}: {} at {}",
+                run.thread_id, run.id, run.status, run.updated_at
+            );
+        }
         panic!("seed {seed}, {kind:?}: {fault}");
     }
     supervisor.world.server().shutdown().await;
+    json!(supervisor.conversation)
+}
+
+/// The conversation that a seed ends with.
+fn play(seed: u64) -> Value {
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
+    runtime.unwrap().block_on(simulate(seed))
 }
 
 #[test]
 fn one_run_a_launch_one_delivery_an_outcome_and_nothing_live_after_a_cancel() {
-    let seeds = std::env::var("SIMULATION_SEEDS").unwrap_or("0..900".into());
+    let seeds = std::env::var("SIMULATION_SEEDS").unwrap_or("0..1000".into());
     let (from, to) = seeds.split_once("..").unwrap();
-    for seed in from.parse().unwrap()..to.parse().unwrap() {
-        tokio::runtime::Builder::new_current_thread()
-            .enable_time()
-            .start_paused(true)
-            .build()
-            .unwrap()
-            .block_on(simulate(seed));
+    (from.parse().unwrap()..to.parse().unwrap()).for_each(|seed| drop(play(seed)));
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    for seed in 0..100 {
+        assert!(play(seed) == play(seed), "seed {seed} ended in two ways");
     }
 }

@@ -1,140 +1,74 @@
-//! A server behind a network that loses and delays requests and replies.
+//! A network that loses and delays requests and replies, under a client of each kind.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{io, sync::Arc};
 
-use asyncagent_middleware::{
-    core::*,
-    local::{store::MemoryStore, *},
-};
+use asyncagent_middleware::{core::*, http::simulation, local::*};
+use asyncagent_server::Api;
+use axum::{body::Body, http};
 use futures::{StreamExt, stream::BoxStream};
-use parking_lot::Mutex;
-use tokio::time::{Instant, sleep};
+use serde_json::{Value, json};
+use tokio::time::sleep;
+use tower::ServiceExt;
 
-pub const MAX_LATENCY: Duration = Duration::from_millis(400);
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Kind {
-    /// Our server: repeatable requests, a queue, and push.
-    Native,
-    /// Like LangGraph Server: a repeated request runs again, but runs can be looked up.
-    Lookup,
-    /// Four methods.
-    Bare,
-}
-
-pub struct World {
-    pub kind: Kind,
-    pub random: Mutex<fastrand::Rng>,
-    pub faulty: Mutex<bool>,
-    /// Which supervisor process is alive.
-    pub generation: Mutex<u32>,
-    /// Every request fails until then.
-    pub down_until: Mutex<Instant>,
-    store: MemoryStore,
-    server: Mutex<Server>,
-    by_key: Mutex<HashMap<Uuid, RunId>>,
-}
-
-async fn boot(store: &MemoryStore) -> Server {
-    let server = Server::builder().store(store.reopen()).start().await.unwrap();
-    // An instruction is `NAME MILLISECONDS ENDING`.
-    server.register("worker", |run: RunContext| async move {
-        let text = run.text();
-        let [name, delay, ending] = text.split(' ').collect::<Vec<_>>()[..] else {
-            panic!("{text}")
-        };
-        sleep(Duration::from_millis(delay.parse()?)).await;
-        match ending {
-            "fail" => Err(format!("[{name}]").into()),
-            "ask" => Ok(run.ask(format!("[{name}]"))?.to_string()),
-            _ => Ok(format!("[{name}]")),
-        }
-    });
-    server
-}
-
-impl World {
-    pub async fn new(kind: Kind, seed: u64) -> Arc<Self> {
-        let store = MemoryStore::new();
-        let (random, server) = (fastrand::Rng::with_seed(seed).into(), boot(&store).await.into());
-        Arc::new(Self {
-            kind,
-            random,
-            faulty: true.into(),
-            generation: 0.into(),
-            down_until: Instant::now().into(),
-            store,
-            server,
-            by_key: Mutex::default(),
-        })
-    }
-
-    pub fn server(&self) -> Server {
-        self.server.lock().clone()
-    }
-
-    pub fn chance(&self, percent: u8) -> bool {
-        self.random.lock().u8(..100) < percent
-    }
-
-    pub fn up_to(&self, limit: Duration) -> Duration {
-        limit.mul_f64(self.random.lock().f64())
-    }
-
-    pub async fn crash_server(&self) {
-        self.server().crash().await;
-        sleep(self.up_to(Duration::from_secs(2))).await;
-        let server = boot(&self.store).await;
-        *self.server.lock() = server;
-    }
-
-    fn fault(&self) -> bool {
-        *self.faulty.lock() && (self.chance(10) || Instant::now() < *self.down_until.lock())
-    }
-}
+use crate::world::{Kind, MAX_LATENCY, World};
 
 pub struct Network {
-    pub world: Arc<World>,
-    pub generation: u32,
+    world: Arc<World>,
+    generation: u32,
+}
+
+enum Fault {
+    Refused,
+    Lost,
 }
 
 impl Network {
+    pub fn client(world: &Arc<World>) -> Arc<dyn Client> {
+        let network = Arc::new(Self { world: world.clone(), generation: *world.generation.lock() });
+        match world.kind {
+            Kind::OurHttp | Kind::Langgraph => {
+                simulation::client("http://localhost".parse().unwrap(), network)
+            }
+            _ => network,
+        }
+    }
+
+    async fn carry<T>(&self, call: impl AsyncFnOnce(Server) -> T) -> Result<T, Fault> {
+        let world = &self.world;
+        if *world.generation.lock() != self.generation {
+            std::future::pending::<()>().await;
+        }
+        sleep(world.latency(MAX_LATENCY)).await;
+        let server = world.server();
+        if server.is_stopping() || world.fault() {
+            return Err(if world.chance(50) { Fault::Lost } else { Fault::Refused });
+        }
+        let outcome = call(server).await;
+        sleep(world.latency(MAX_LATENCY)).await;
+        if world.fault() { Err(Fault::Lost) } else { Ok(outcome) }
+    }
+
     /// `thread` is given for a request that makes a run.
     async fn send<T>(
         &self,
         thread: Option<&ThreadId>,
         call: impl AsyncFnOnce(LocalClient) -> Result<T, ClientError>,
     ) -> Result<T, ClientError> {
-        let world = &self.world;
-        if *world.generation.lock() != self.generation {
-            std::future::pending::<()>().await;
-        }
-        let lost = || match thread {
-            Some(thread) => ClientError::OutcomeUnknown {
-                thread_id: (world.kind != Kind::Bare).then(|| thread.clone()),
+        match (self.carry(async |server| call(server.client()).await).await, thread) {
+            (Ok(outcome), _) => outcome,
+            (Err(Fault::Lost), Some(thread)) => Err(ClientError::OutcomeUnknown {
+                thread_id: (self.world.kind != Kind::Bare).then(|| thread.clone()),
                 cause: "lost".into(),
-            },
-            None => ClientError::Unreachable("lost".into()),
-        };
-        sleep(world.up_to(MAX_LATENCY)).await;
-        let server = world.server();
-        if server.is_stopping() || world.fault() {
-            return Err(if world.chance(50) {
-                lost()
-            } else {
-                ClientError::Unreachable("refused".into())
-            });
+            }),
+            (Err(_), _) => Err(ClientError::Unreachable("refused".into())),
         }
-        let outcome = call(server.client()).await;
-        sleep(world.up_to(MAX_LATENCY)).await;
-        if world.fault() { Err(lost()) } else { outcome }
     }
 
     /// Makes a repeated request run again, as it would on other servers.
     fn rekey(&self, run: &mut RunRequest) -> Uuid {
         let key = run.key;
         if self.world.kind != Kind::Native {
-            (run.key, run.strategy) = (Uuid::new_v4(), UpdateStrategy::Interrupt);
+            (run.key, run.strategy, run.timeout) = (new_id(), UpdateStrategy::Interrupt, None);
         }
         key
     }
@@ -166,6 +100,17 @@ impl Client for Network {
         self.send(None, async |client| client.cancel(task).await).await
     }
 
+    async fn answer(
+        &self,
+        task: &TaskRef,
+        answer: Value,
+        mut run: RunRequest,
+    ) -> Result<RunId, ClientError> {
+        self.rekey(&mut run);
+        self.send(Some(&task.thread_id), async |client| client.answer(task, answer, run).await)
+            .await
+    }
+
     async fn find(&self, _: &ThreadId, key: Uuid) -> Result<Option<RunId>, ClientError> {
         match self.world.kind {
             Kind::Bare => Err(ClientError::Unsupported("look a run up")),
@@ -186,5 +131,74 @@ impl Client for Network {
 
     async fn features(&self) -> Result<Features, ClientError> {
         Ok(if self.world.kind == Kind::Native { Features::NATIVE } else { Features::default() })
+    }
+}
+
+#[async_trait]
+impl simulation::Network for Network {
+    async fn send(&self, request: simulation::Request) -> io::Result<simulation::Response> {
+        let exchange = async |server: Server| match self.world.kind {
+            Kind::Langgraph => self.as_langgraph(server, request).await,
+            _ => self.serve(server, request).await,
+        };
+        match self.carry(exchange).await {
+            Ok(reply) => Ok(reply),
+            Err(Fault::Refused) => Err(io::ErrorKind::ConnectionRefused.into()),
+            Err(Fault::Lost) => Err(io::ErrorKind::ConnectionReset.into()),
+        }
+    }
+}
+
+impl Network {
+    async fn serve(&self, server: Server, request: simulation::Request) -> simulation::Response {
+        let body = request.body().and_then(|body| body.as_bytes()).unwrap_or_default().to_vec();
+        let request = http::Request::builder().method(request.method()).uri(request.url().as_str());
+        let request = request
+            .header("host", "localhost")
+            .header("content-type", "application/json")
+            .body(Body::from(body))
+            .unwrap();
+        let stopping = server.stopping();
+        let reply = self.world.routes(|| Api::new(server).router()).oneshot(request).await.unwrap();
+        reply
+            .map(|body| reqwest::Body::wrap_stream(body.into_data_stream().take_until(stopping)))
+            .into()
+    }
+
+    /// Our routes, but for the ways in which LangGraph Server differs.
+    async fn as_langgraph(
+        &self,
+        server: Server,
+        mut request: simulation::Request,
+    ) -> simulation::Response {
+        let body = request.body().and_then(|body| body.as_bytes()).unwrap_or_default();
+        let mut body: Value = serde_json::from_slice(body).unwrap_or_default();
+        let reply = |body: Value| http::Response::new(body.to_string()).into();
+        match request.url().path().split('/').collect::<Vec<_>>()[1..] {
+            ["info"] => return reply(json!({})),
+            ["threads", thread, "history"] => {
+                let Ok(run) = server
+                    .run(&thread.into(), &body["metadata"]["run_id"].as_str().unwrap().into())
+                    .await
+                else {
+                    return reply(json!([]));
+                };
+                let messages = server
+                    .messages(&run.thread_id, 0..run.messages.as_ref().map_or(0, |own| own.end))
+                    .await
+                    .unwrap();
+                let interrupts = Vec::from_iter(run.open_question());
+                return reply(
+                    json!([{"values": {"messages": messages}, "interrupts": interrupts, "error": run.error, "metadata": body["metadata"]}]),
+                );
+            }
+            _ => {}
+        }
+        // It gives every question of a step one id, so an answer goes to whichever is open.
+        if let Some(by_id) = body.pointer("/command/resume").and_then(Value::as_object) {
+            body["command"]["resume"] = by_id.values().next().cloned().unwrap();
+            *request.body_mut() = Some(body.to_string().into());
+        }
+        self.serve(server, request).await
     }
 }

@@ -38,7 +38,7 @@ fn run_summary(run: &Run) -> Value {
         "steps": run.steps,
         "activity": run.activity.as_deref().map(|text| excerpt(text, EXCERPT)),
         "error": run.error.as_deref().map(|text| excerpt(text, EXCERPT)),
-        "question": run.question,
+        "question": run.open_question(),
     })
 }
 

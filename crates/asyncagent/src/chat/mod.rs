@@ -62,6 +62,7 @@ pub async fn run(Options { agent, model, thread, source }: Options) -> Result<Ex
         agent,
         subagents,
         view,
+        questions: Default::default(),
         thread,
         interactive: columns.is_some(),
         failed: false,
@@ -92,6 +93,7 @@ struct Chat {
     agent: String,
     subagents: Option<Middleware>,
     view: View,
+    questions: tasks::Questions,
     /// As of the last look.
     thread: Arc<Thread>,
     interactive: bool,
@@ -105,7 +107,7 @@ impl Chat {
         if self.interactive {
             (self.view.print)(&format!("Talking to {}. /help lists the commands.", self.agent));
             self.view.recap().await?;
-            self.show_questions(|_| true).await?;
+            self.show_questions(|_, _| true).await?;
         }
         loop {
             self.catch_up().await?;
@@ -143,7 +145,7 @@ impl Chat {
         self.thread = update.thread;
         update.errors.iter().for_each(|error| self.complain(error));
         if !update.askers.is_empty() {
-            self.show_questions(|id| update.askers.contains(id)).await?;
+            self.show_questions(|_, id| update.askers.contains(id)).await?;
         }
         Ok(())
     }
@@ -155,15 +157,17 @@ impl Chat {
         Ok(Some((subagents, conversation)))
     }
 
-    async fn show_questions(&mut self, wanted: impl Fn(&TaskId) -> bool) -> Result<()> {
-        if let Some((subagents, conversation)) = self.conversation().await? {
-            subagents
-                .tasks(&conversation)
-                .await
-                .iter()
-                .filter(|task| wanted(&task.record.task_id))
-                .filter_map(tasks::question)
-                .for_each(|line| (self.view.print)(&line));
+    async fn show_questions(
+        &mut self,
+        wanted: impl Fn(&tasks::Questions, &TaskId) -> bool,
+    ) -> Result<()> {
+        let Some((subagents, conversation)) = self.conversation().await? else { return Ok(()) };
+        for task in subagents.tasks(&conversation).await {
+            if wanted(&self.questions, task.id())
+                && let Some(line) = self.questions.show(&task)
+            {
+                (self.view.print)(&line);
+            }
         }
         Ok(())
     }
@@ -177,13 +181,16 @@ impl Chat {
                 // In a script, a command is about what the lines before it did.
                 match name {
                     _ if self.interactive => {}
-                    "/answer" => self.settle(true).await?,
+                    "/answer" => {
+                        self.settle(true).await?;
+                        self.show_questions(|questions, id| !questions.were_shown_of(id)).await?;
+                    }
                     _ => self.settle(false).await?,
                 }
-                let Some((subagents, conversation)) = self.conversation().await? else {
+                let Some(supervisor) = self.conversation().await? else {
                     bail!("`{}` has no subagents", self.agent)
                 };
-                tasks::command(&subagents, &conversation, name, rest.trim())
+                tasks::command(&self.server, supervisor, &mut self.questions, name, rest.trim())
                     .await?
                     .iter()
                     .for_each(|line| (self.view.print)(line));
@@ -198,7 +205,9 @@ impl Chat {
             }
             _ => {
                 let run = match self.thread.question() {
-                    Some(_) => NewRun::answering(self.agent.as_str(), line),
+                    Some(shown) => {
+                        NewRun::answering(self.agent.as_str(), line).for_question(&shown.id)
+                    }
                     None => NewRun::new(self.agent.as_str(), [Message::human(line)]),
                 };
                 self.server.create_run(&self.thread.id, run.attended()).await?;
@@ -245,9 +254,7 @@ impl Chat {
         if !left.is_empty() {
             (self.view.print)("These tasks are not finished:");
         }
-        for line in
-            left.iter().flat_map(|task| [tasks::row(task)].into_iter().chain(tasks::question(task)))
-        {
+        for line in self.questions.list(&left) {
             (self.view.print)(&line);
         }
         Ok(())

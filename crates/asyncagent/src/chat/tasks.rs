@@ -1,8 +1,12 @@
 //! The chat's own commands, by which a person sees, cancels and answers tasks.
 
+use std::collections::HashMap;
+
 use anyhow::{Result, bail};
-use asyncagent_core::{Status, one_line};
-use asyncagent_middleware::{Conversation, Middleware, TaskView};
+use asyncagent_agent::saving_cancel;
+use asyncagent_asgi_local::Server;
+use asyncagent_core::{Status, TaskId, one_line};
+use asyncagent_middleware::{Conversation, Middleware, TaskError, TaskView};
 
 pub const HELP: &str = "/tasks             list this conversation's tasks
 /cancel ID         stop a task
@@ -10,49 +14,74 @@ pub const HELP: &str = "/tasks             list this conversation's tasks
 /quit              leave (also Ctrl-D). Ctrl-C stops the turn and leaves the tasks.
 Any part of an ID that fits one task will do. With only one task to choose from, leave it out.";
 
-/// Runs a command, and returns the lines to show.
+/// The question that the person was last shown of each task. An answer is for that one.
+#[derive(Default)]
+pub struct Questions(HashMap<TaskId, String>);
+
+impl Questions {
+    /// The question whole, since a person may be approving what it says.
+    pub fn show(&mut self, task: &TaskView) -> Option<String> {
+        let question = task.question()?;
+        self.0.insert(task.id().clone(), question.id.clone());
+        let (record, text) = (&task.record, question.text().replace('\n', "\n  | "));
+        Some(format!(
+            "  {} is waiting for a person, and asks:\n  | {text}\n  Reply with: /answer {} TEXT",
+            record.agent_name, record.task_id
+        ))
+    }
+
+    pub fn were_shown_of(&self, task: &TaskId) -> bool {
+        self.0.contains_key(task)
+    }
+
+    pub fn list<'a>(&mut self, tasks: impl IntoIterator<Item = &'a TaskView>) -> Vec<String> {
+        tasks.into_iter().flat_map(|task| [row(task)].into_iter().chain(self.show(task))).collect()
+    }
+}
+
+/// Runs a command, and returns the lines to show. The supervisor's next notice saves what it did.
 pub async fn command(
-    subagents: &Middleware,
-    conversation: &Conversation,
+    server: &Server,
+    (subagents, mut conversation): (Middleware, Conversation),
+    questions: &mut Questions,
     name: &str,
     rest: &str,
 ) -> Result<Vec<String>> {
-    let tasks = subagents.tasks(conversation).await;
+    let thread_id = conversation.id.clone();
+    let manager = subagents.manage(&mut conversation);
+    let tasks = manager.list().await;
     match name {
         "/cancel" => {
             let task =
                 choose(tasks.iter().filter(|task| task.record.is_live()).collect(), rest, "live")?;
-            // The supervisor's next notice saves this.
-            let stopped = subagents.cancel(conversation, task.record.task_id.as_str()).await?;
-            Ok(stopped
-                .tasks
-                .iter()
-                .map(|record| {
-                    format!("  {} {}: {}", record.agent_name, record.task_id, record.status())
-                })
-                .collect())
+            server.append(&thread_id, saving_cancel(&subagents, &task.record)).await?;
+            let stopped = manager.cancel(task.id().as_str()).await?;
+            Ok(vec![format!("  {} {}: {}", task.record.agent_name, task.id(), stopped.status())])
         }
         "/answer" => {
             let waiting: Vec<_> =
-                tasks.iter().filter(|task| *task.record.status() == Status::Waiting).collect();
+                tasks.iter().filter(|task| *task.status() == Status::Waiting).collect();
             let (first, after) = rest.split_once(char::is_whitespace).unwrap_or((rest, ""));
             // With one task waiting, a short first word is part of the answer, and not an id.
             let names_task = (waiting.len() > 1 || first.len() >= 8)
-                && tasks.iter().any(|task| task.record.task_id.as_str().contains(first));
+                && tasks.iter().any(|task| task.id().as_str().contains(first));
             let (id, answer) = if names_task { (first, after.trim()) } else { ("", rest) };
             let task = choose(waiting, id, "waiting")?;
             if answer.is_empty() {
                 bail!("give the answer too: /answer ID TEXT");
             }
-            let _found_again_later =
-                subagents.answer(conversation, task.record.task_id.as_str(), answer).await?;
-            Ok(vec![format!("  {} {}: answered", task.record.agent_name, task.record.task_id)])
+            let shown = questions.0.get(task.id()).cloned().unwrap_or_default();
+            match manager.answer(task.id().as_str(), &shown, answer).await {
+                Err(TaskError::OtherQuestion(_)) => bail!(
+                    "nothing was answered, since you haven't seen this question yet\n{}",
+                    questions.show(&manager.check(task.id().as_str()).await?).unwrap_or_default()
+                ),
+                answered => answered?,
+            };
+            Ok(vec![format!("  {} {}: answered", task.record.agent_name, task.id())])
         }
         _ if tasks.is_empty() => Ok(vec!["  No tasks yet.".into()]),
-        _ => Ok(tasks
-            .iter()
-            .flat_map(|task| [row(task)].into_iter().chain(question(task)))
-            .collect()),
+        _ => Ok(questions.list(&tasks)),
     }
 }
 
@@ -67,7 +96,7 @@ fn choose<'a>(mut tasks: Vec<&'a TaskView>, part: &str, kind: &str) -> Result<&'
     }
 }
 
-pub fn row(task: &TaskView) -> String {
+fn row(task: &TaskView) -> String {
     let record = &task.record;
     let activity = task.seen.as_ref().and_then(|seen| seen.progress.activity.as_deref());
     let remark =
@@ -80,19 +109,4 @@ pub fn row(task: &TaskView) -> String {
         record.agent_name,
         one_line(&record.description, 60)
     )
-}
-
-/// The question whole, since a person may be approving what it says.
-pub fn question(task: &TaskView) -> Option<String> {
-    let question = task
-        .seen
-        .as_ref()?
-        .question
-        .as_ref()
-        .filter(|_| *task.record.status() == Status::Waiting)?;
-    let (record, text) = (&task.record, question.text().replace('\n', "\n  | "));
-    Some(format!(
-        "  {} is waiting for a person, and asks:\n  | {text}\n  Reply with: /answer {} TEXT",
-        record.agent_name, record.task_id
-    ))
 }

@@ -3,16 +3,19 @@
 mod output;
 mod remote;
 
-use std::{process::ExitCode, time::Duration};
+use std::{collections::HashMap, process::ExitCode, time::Duration};
 
 use anyhow::{Context, Result, bail};
-use asyncagent_core::{
-    ClientError, Launch, Message, Observation, RunRequest, Status, UpdateStrategy, check_each,
-    in_order,
-};
+use asyncagent_core::{ClientError, Status, UpdateStrategy, check_each, in_order};
+use asyncagent_middleware::{Conversation, Instruction, NewTask, TaskError, TaskManager, TaskView};
 use output::{Output, Row};
-use remote::Remote;
-use tokio::time::Instant;
+use remote::{Remote, SERVER};
+use tokio::time::{Instant, timeout};
+
+/// How often progress is read. An outcome shows at once.
+const PACE: Duration = Duration::from_millis(500);
+/// How long a wait outlasts its server, which may be restarting.
+const PATIENCE: Duration = Duration::from_secs(30);
 
 const FAILED: u8 = 1;
 const UNFINISHED: u8 = 3;
@@ -83,7 +86,13 @@ enum Action {
         timeout: Option<Duration>,
     },
     /// Answers a task that is waiting for a person.
-    Answer { id: String, text: String },
+    Answer {
+        id: String,
+        text: String,
+        /// The question that this is for. Needed from a task's second question on.
+        #[arg(long, value_name = "ID")]
+        question: Option<String>,
+    },
     /// Prints a task's messages as they come, until it ends.
     Follow { id: String },
 }
@@ -92,7 +101,11 @@ pub async fn run(Options { action, url, header, json }: Options) -> ExitCode {
     let output = Output { json };
     let outcome = async { act(&Remote::new(&url, &header)?, &output, action).await };
     ExitCode::from(outcome.await.unwrap_or_else(|error| {
-        output.failure(&match error.downcast_ref() {
+        let cause = match error.downcast_ref() {
+            Some(TaskError::Client(cause) | TaskError::Unconfirmed(cause)) => Some(cause),
+            _ => error.downcast_ref(),
+        };
+        output.failure(&match cause {
             Some(ClientError::Unreachable(cause)) => {
                 format!("no server answers at {url} ({cause}). Start one with `asyncagent serve`, or pass --url")
             }
@@ -112,152 +125,189 @@ fn exit_code(row: &Row) -> u8 {
     }
 }
 
-fn instruction(text: String) -> Result<Vec<Message>> {
+fn instruction(text: String) -> Result<String> {
     let text = if text == "-" {
         std::io::read_to_string(std::io::stdin()).context("standard input can't be read")?
     } else {
         text
     };
-    let text = text.trim_start_matches('\u{feff}');
-    if text.trim().is_empty() {
-        bail!("the text is empty");
-    }
-    Ok(vec![Message::human(text)])
+    Ok(text.trim_start_matches('\u{feff}').into())
 }
 
 async fn act(remote: &Remote, output: &Output, action: Action) -> Result<u8> {
-    let (client, sent) = (&remote.client, || Observation::new(Status::Pending));
-    match action {
-        Action::Start { graph, text, wait: waits } => {
-            let launch =
-                Launch::new(RunRequest::new(graph.as_str(), instruction(text)?)).described();
-            let description = remote::description(&launch.metadata);
-            let mut rows = [Row {
-                task: client.start(launch).await?,
-                graph_id: graph,
-                description,
-                seen: sent(),
-            }];
-            if waits {
-                wait(remote, output, &mut rows, false, None)
-                    .await
-                    .with_context(|| format!("task {} was started", rows[0].task.task_id))?;
-                output.detail(&rows[0]);
-                return Ok(exit_code(&rows[0]));
+    let subagents = remote.middleware(if let Action::Start { graph, .. } = &action {
+        graph
+    } else {
+        SERVER
+    })?;
+    let mut conversation = Conversation::new("");
+    let tasks = subagents.manage(&mut conversation);
+    let attach = async |id: &String| {
+        let task = tasks.attach(SERVER, id).await?;
+        task.stale
+            .clone()
+            .map_or(Ok(task), |why| Err(TaskError::from(ClientError::Unreachable(why))))
+    };
+    let show = |task: TaskView| {
+        let row = task.into();
+        output.detail(&row);
+        exit_code(&row)
+    };
+    let is_sent =
+        |task: &TaskView| task.record.latest().run_id.is_some() || task.status().is_terminal();
+    let has_stopped = |task: &TaskView| !task.status().is_working();
+    let sent = match action {
+        Action::Start { graph: _, text, wait } => {
+            let task =
+                tasks.start(NewTask::new(SERVER, instruction(text)?).without_parent()).await?;
+            if wait {
+                let ended =
+                    until(&tasks, output, None, |tasks| tasks.iter().all(has_stopped)).await;
+                return Ok(show(
+                    ended.with_context(|| format!("task {} was started", task.id()))?.remove(0),
+                ));
             }
-            output.accepted(&rows[0]);
+            task
         }
-        Action::Check { id } => {
-            let row = remote.row(&id).await?;
-            output.detail(&row);
-            return Ok(exit_code(&row));
-        }
+        Action::Check { id } => return Ok(show(attach(&id).await?)),
         Action::Update { id, text, enqueue } => {
-            let mut rows = [remote.row(&id).await?];
-            let mut request = RunRequest::new(rows[0].graph_id.as_str(), instruction(text)?);
-            if enqueue {
-                request.strategy = UpdateStrategy::Enqueue;
-                if !client.features().await?.queue {
-                    wait(remote, output, &mut rows, false, None).await?;
-                }
-            }
-            let [row] = rows;
-            output.accepted(&Row {
-                task: row.task.with_run(client.update(&row.task, request).await?),
-                seen: sent(),
-                ..row
-            });
+            attach(&id).await?;
+            let strategy =
+                if enqueue { UpdateStrategy::Enqueue } else { UpdateStrategy::Interrupt };
+            tasks.update(&id, Instruction::new(instruction(text)?).with_strategy(strategy)).await?
         }
         Action::Cancel { id } => {
-            let mut rows = [remote.row(&id).await?];
-            client.cancel(&rows[0].task).await?;
-            rows[0].seen = sent();
-            wait(remote, output, &mut rows, false, Some(Duration::from_secs(5))).await?;
-            output.detail(&rows[0]);
-            return Ok(if rows[0].seen.status.is_terminal() { 0 } else { UNFINISHED });
+            attach(&id).await?;
+            let task = match tasks.cancel(&id).await {
+                Err(TaskError::Unconfirmed(ClientError::StillRunning)) => tasks.check(&id).await?,
+                stopped => stopped?,
+            };
+            return Ok(if show(task) == UNFINISHED { UNFINISHED } else { 0 });
         }
         Action::List { status, limit } => {
             output.table(
                 &remote.latest(limit.into(), status.as_deref().map(Status::from_wire)).await?,
             );
+            return Ok(0);
         }
         Action::Wait { ids, any, timeout } => {
-            let rows = in_order(check_each(ids.iter().map(|id| remote.row(id)).collect())).await;
-            let mut rows = rows.into_iter().collect::<Result<Vec<_>>>()?;
-            wait(remote, output, &mut rows, any, timeout).await?;
+            in_order(check_each(ids.iter().map(attach).collect()))
+                .await
+                .into_iter()
+                .try_for_each(|task| task.map(drop))?;
+            let is_over = |tasks: &[TaskView]| {
+                if any { tasks.iter().any(has_stopped) } else { tasks.iter().all(has_stopped) }
+            };
+            let ended: HashMap<_, _> = until(&tasks, output, timeout, is_over)
+                .await?
+                .into_iter()
+                .map(|task| (task.id().clone(), task))
+                .collect();
+            let rows: Vec<Row> =
+                ids.iter().filter_map(|id| Some(ended.get(id.trim())?.clone().into())).collect();
             output.details(&rows);
             let codes =
                 rows.iter().filter(|row| !any || !row.seen.status.is_working()).map(exit_code);
             return Ok(codes.max_by_key(|code| (*code == FAILED, *code)).unwrap_or(UNFINISHED));
         }
-        Action::Answer { id, text } => {
-            let row = remote.row(&id).await?;
-            if row.seen.status != Status::Waiting {
-                bail!("the task isn't waiting for an answer: it is {}", row.seen.status);
-            }
-            let run_id = client
-                .answer(&row.task, text.into(), RunRequest::new(row.graph_id.as_str(), Vec::new()))
-                .await?;
-            output.accepted(&Row { task: row.task.with_run(run_id), seen: sent(), ..row });
+        Action::Answer { id, text, question } => {
+            answer(remote, &tasks, attach(&id).await?, question, text).await?
         }
-        Action::Follow { id } => return follow(remote, output, &id).await,
+        Action::Follow { id } => return follow(remote, &tasks, output, attach(&id).await?).await,
+    };
+    // Nobody would send it once this process has ended.
+    let sent = if is_sent(&sent) {
+        sent
+    } else {
+        until(&tasks, output, None, |tasks| tasks.iter().all(is_sent)).await?.remove(0)
+    };
+    if sent.record.latest().run_id.is_none() {
+        bail!(sent.seen.and_then(|seen| seen.error).unwrap_or_default());
     }
+    output.accepted(&sent.into());
     Ok(0)
 }
 
-async fn wait(
+async fn answer(
     remote: &Remote,
+    tasks: &TaskManager<'_>,
+    task: TaskView,
+    meant: Option<String>,
+    text: String,
+) -> Result<TaskView> {
+    let open =
+        task.question().ok_or_else(|| TaskError::NotWaiting(task.status().clone()))?.id.clone();
+    let row = Row::from(task);
+    let refusal = match meant {
+        Some(meant) => (meant != open).then_some("that question is closed"),
+        None => remote
+            .has_asked_before(&row.task)
+            .await?
+            .then_some("this isn't the task's first question, so name it"),
+    };
+    if let Some(why) = refusal {
+        bail!("nothing was answered: {why}.\n{}", row.asks().unwrap_or_default());
+    }
+    Ok(tasks.answer(row.task.task_id.as_str(), &open, text).await?)
+}
+
+/// Shows the tasks' progress until `is_over` says so, or the limit passes.
+async fn until(
+    tasks: &TaskManager<'_>,
     output: &Output,
-    rows: &mut [Row],
-    any: bool,
     limit: Option<Duration>,
-) -> Result<()> {
-    let (began, mut pacer) = (Instant::now(), remote.pacer().await?);
+    mut is_over: impl FnMut(&[TaskView]) -> bool,
+) -> Result<Vec<TaskView>> {
+    let (began, mut answered_at) = (Instant::now(), Instant::now());
     loop {
-        remote.refresh(rows).await?;
-        let working: Vec<_> = rows.iter().filter(|row| row.seen.status.is_working()).collect();
-        if working.is_empty()
-            || (any && working.len() < rows.len())
-            || limit.is_some_and(|limit| began.elapsed() >= limit)
-        {
+        let all = tasks.list().await;
+        let is_late = limit.is_some_and(|limit| began.elapsed() >= limit);
+        match all.iter().find_map(|task| task.stale.clone()) {
+            Some(why) if is_late || answered_at.elapsed() > PATIENCE => {
+                bail!(ClientError::Unreachable(why))
+            }
+            Some(_) => {}
+            None => answered_at = Instant::now(),
+        }
+        let working: Vec<_> = all.iter().filter(|task| task.status().is_working()).collect();
+        if is_late || is_over(&all) || working.is_empty() {
             output.progress("");
-            return Ok(());
+            return Ok(all);
         }
         output.progress(&format!(
             "{}s, {} to go. {}",
             began.elapsed().as_secs(),
             working.len(),
-            working[0].summary()
+            Row::from(working[0].clone()).summary()
         ));
-        pacer.pause(rows).await;
+        let ids: Vec<_> = working.iter().map(|task| task.id().as_str()).collect();
+        let _ = timeout(PACE, tasks.wait_any(&ids)).await;
     }
 }
 
-async fn follow(remote: &Remote, output: &Output, id: &str) -> Result<u8> {
-    let (mut pacer, mut rows, mut shown) = (remote.pacer().await?, [remote.row(id).await?], 0);
+async fn follow(
+    remote: &Remote,
+    tasks: &TaskManager<'_>,
+    output: &Output,
+    mut task: TaskView,
+) -> Result<u8> {
+    let (steps, mut shown) = (|task: &TaskView| task.seen.as_ref()?.progress.steps, 0);
     loop {
-        let messages = remote.directory.messages(&rows[0].task.thread_id).await?;
-        output.progress("");
+        let messages = remote.directory.messages(&task.record.thread_id).await?;
         messages.iter().skip(shown).for_each(|message| output.message(message));
         shown = messages.len();
-        if !rows[0].seen.status.is_working() {
+        if !task.status().is_working() {
+            let mut row = Row::from(task);
             // For a person, the result is the last message above.
-            rows[0].seen.result.take_if(|_| !output.json);
-            output.detail(&rows[0]);
-            return Ok(exit_code(&rows[0]));
+            row.seen.result.take_if(|_| !output.json);
+            output.detail(&row);
+            return Ok(exit_code(&row));
         }
-        let steps = rows[0].seen.progress.steps;
-        loop {
-            output.progress(&rows[0].summary());
-            pacer.pause(&rows).await;
-            remote.refresh(&mut rows).await?;
-            // Where the server counts steps, the messages are fetched only after another.
-            if steps.is_none()
-                || rows[0].seen.progress.steps != steps
-                || !rows[0].seen.status.is_working()
-            {
-                break;
-            }
-        }
+        // Where the server counts steps, the messages are fetched only after another.
+        let (before, began) = (steps(&task), Instant::now());
+        let has_more = |now: &[TaskView]| {
+            steps(&now[0]) != before || before.is_none() && began.elapsed() >= PACE
+        };
+        task = until(tasks, output, None, has_more).await?.remove(0);
     }
 }

@@ -3,6 +3,7 @@
 use std::io::{self, IsTerminal, Write};
 
 use asyncagent_core::{Message, Observation, Role, Status, TaskRef, one_line};
+use asyncagent_middleware::TaskView;
 use serde_json::{Value, json};
 
 use crate::terminal::{harmless, say, warn};
@@ -19,16 +20,44 @@ pub struct Output {
     pub json: bool,
 }
 
+impl From<TaskView> for Row {
+    fn from(view: TaskView) -> Self {
+        let (record, question) = (&view.record, view.question().cloned());
+        let mut seen = view.seen.clone().unwrap_or_else(|| Observation::new(Status::Pending));
+        seen.question = question;
+        Self {
+            task: record.reference(record.run_id().unwrap_or(&"".into())),
+            graph_id: record.graph_id.to_string(),
+            description: record.description.to_string(),
+            seen,
+        }
+    }
+}
+
 impl Row {
+    /// The open question, and the command that answers it.
+    pub fn asks(&self) -> Option<String> {
+        let question =
+            self.seen.question.as_ref().filter(|_| self.seen.status == Status::Waiting)?;
+        let [task_id, id] = [self.task.task_id.as_str(), &question.id]
+            .map(|word| shlex::try_quote(word).unwrap_or_default());
+        Some(format!(
+            "It asks: {}\nReply with: asyncagent task answer {task_id} TEXT --question {id}",
+            question.text()
+        ))
+    }
+
     fn to_json(&self) -> Value {
         let Self { task, graph_id, description, seen } = self;
         let attachments: Vec<_> =
             seen.result.iter().flat_map(|result| result.attachments()).collect();
+        let question = seen.question.as_ref().filter(|_| seen.status == Status::Waiting);
         json!({
             "task_id": task.task_id, "run_id": task.run_id, "graph_id": graph_id, "description": description,
             "status": seen.status, "result": seen.result.as_ref().map(|result| result.text()), "attachments": attachments,
             "result_is_earlier": seen.result_is_earlier,
-            "error": seen.error, "question": seen.question.as_ref().map(|question| &question.value),
+            "error": seen.error, "question": question.map(|question| &question.value),
+            "question_id": question.map(|question| &question.id),
             "progress": seen.progress, "usage": seen.usage,
         })
     }
@@ -74,19 +103,13 @@ impl Output {
             return print_json(&row.to_json());
         }
         say(&row.summary());
-        let Observation { result, error, question, .. } = &row.seen;
+        let Observation { result, error, .. } = &row.seen;
         if row.seen.result_is_earlier {
             warn(Observation::EARLIER);
         }
         result.iter().for_each(|result| say(&result.text()));
         error.iter().for_each(|error| say(&format!("error: {error}")));
-        if let Some(question) = question {
-            say(&format!(
-                "It asks: {}\nReply with: asyncagent task answer {} TEXT",
-                question.text(),
-                row.task.task_id
-            ));
-        }
+        row.asks().iter().for_each(|question| say(question));
     }
 
     pub fn details(&self, rows: &[Row]) {

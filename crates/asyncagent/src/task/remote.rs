@@ -1,22 +1,24 @@
 //! Tasks on a server, known by their ids alone.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use asyncagent_core::{
-    AsyncSubAgent, Client, Hint, JsonMap, Launch, Observation, Status, is_loopback, parse_http_url,
+    AsyncSubAgent, Client, ClientError, Status, TaskRef, is_loopback, parse_http_url,
 };
-use asyncagent_http::{Clients, Directory, Entry};
-use futures::{StreamExt, stream::BoxStream};
-use tokio::time::{Instant, timeout_at};
+use asyncagent_http::{Clients, Directory};
+use asyncagent_middleware::Middleware;
 
 use super::output::Row;
 use crate::{config::variable, serve::KEY_VARIABLE};
 
 pub const URL_VARIABLE: &str = "ASYNCAGENT_URL";
 
+/// The one subagent that stands for the server.
+pub const SERVER: &str = "server";
+
 pub struct Remote {
-    pub client: Arc<dyn Client>,
+    client: Arc<dyn Client>,
     pub directory: Directory,
 }
 
@@ -44,68 +46,36 @@ impl Remote {
         Ok(Self { client: Clients::default().connect(&spec)?, directory: Directory::new(&spec)? })
     }
 
-    pub async fn row(&self, id: &str) -> Result<Row> {
-        let mut row = unseen(self.directory.get(&id.trim().into()).await?);
-        row.seen = self.client.check(&row.task).await?;
-        Ok(row)
+    /// `graph` is the one that new tasks run.
+    pub fn middleware(&self, graph: &str) -> Result<Middleware> {
+        let server = AsyncSubAgent::new(SERVER, "The server at --url.", graph)
+            .with_client(self.client.clone());
+        Ok(Middleware::builder().subagent(server).build()?)
     }
 
     pub async fn latest(&self, limit: usize, status: Option<Status>) -> Result<Vec<Row>> {
-        let mut rows: Vec<_> =
-            self.directory.latest(limit, status.as_ref()).await?.into_iter().map(unseen).collect();
-        self.refresh(&mut rows).await?;
+        let entries = self.directory.latest(limit, status.as_ref()).await?;
+        let tasks: Vec<_> = entries.iter().map(|entry| entry.task.clone()).collect();
+        let rows =
+            entries.into_iter().zip(self.client.check_many(&tasks).await).map(|(entry, seen)| {
+                Ok(Row {
+                    description: entry.description().into(),
+                    task: entry.task,
+                    graph_id: entry.graph_id,
+                    seen: seen?,
+                })
+            });
+        let mut rows = rows.collect::<Result<Vec<_>>>()?;
         rows.retain(|row| status.as_ref().is_none_or(|status| row.seen.status == *status));
         Ok(rows)
     }
 
-    /// Looks again at the tasks that are at work, following each to its newest run.
-    pub async fn refresh(&self, rows: &mut [Row]) -> Result<()> {
-        loop {
-            let mut working: Vec<_> =
-                rows.iter_mut().filter(|row| row.seen.status.is_working()).collect();
-            let tasks: Vec<_> = working.iter().map(|row| row.task.clone()).collect();
-            let mut moved = false;
-            for (row, seen) in working.iter_mut().zip(self.client.check_many(&tasks).await) {
-                match seen? {
-                    Observation { next_run: Some(next), .. } => {
-                        (row.task.run_id, moved) = (next, true)
-                    }
-                    seen => row.seen = seen,
-                }
-            }
-            if !moved {
-                return Ok(());
-            }
-        }
-    }
-
-    pub async fn pacer(&self) -> Result<Pacer> {
-        Ok(Pacer(self.client.watch().await?))
-    }
-}
-
-pub fn description(metadata: &JsonMap) -> String {
-    metadata.get(Launch::DESCRIPTION).and_then(|text| text.as_str()).unwrap_or_default().into()
-}
-
-fn unseen(Entry { task, graph_id, metadata, .. }: Entry) -> Row {
-    let description = description(&metadata);
-    Row { task, graph_id, description, seen: Observation::new(Status::Pending) }
-}
-
-/// Says when to look again: twice a second for progress, and at once for a pushed outcome.
-pub struct Pacer(Option<BoxStream<'static, Hint>>);
-
-impl Pacer {
-    pub async fn pause(&mut self, rows: &[Row]) {
-        let until = Instant::now() + Duration::from_millis(500);
-        while let Some(hints) = &mut self.0 {
-            match timeout_at(until, hints.next()).await {
-                Ok(Some(Hint::Task(id))) if rows.iter().all(|row| row.task.task_id != id) => {}
-                Ok(None) => self.0 = None,
-                _ => return,
-            }
-        }
-        tokio::time::sleep_until(until).await;
+    /// Whether any other run of this run's task has asked a person.
+    pub async fn has_asked_before(&self, asker: &TaskRef) -> Result<bool, ClientError> {
+        let mut others = self.directory.runs(&asker.thread_id).await?;
+        others.retain(|run| run.run_id != asker.run_id);
+        let seen =
+            self.client.check_many(&others).await.into_iter().collect::<Result<Vec<_>, _>>()?;
+        Ok(seen.iter().any(|seen| seen.answered || seen.question.is_some()))
     }
 }

@@ -1,0 +1,98 @@
+//! Tasks of tasks: noting that a thread has them, and stopping them with it.
+
+use std::{
+    collections::HashSet,
+    sync::{Arc, atomic::Ordering},
+};
+
+use asyncagent_core::{JsonMap, Lineage, Status, ThreadId};
+use futures::future::join_all;
+
+use crate::{
+    Server, ServerError, Thread, ThreadQuery,
+    engine::{outlast_store, worker::Worker},
+    store::Op,
+    thread::Orphans,
+};
+
+/// The metadata key of the run that spawned a child.
+pub const SPAWNED_BY: &str = "parent_run_id";
+
+/// A parent that is at work in this process.
+pub struct Parent(ThreadId, Arc<Worker>);
+
+impl Server {
+    /// Marks the parent of a thread that is about to be made, if that parent is on this store.
+    pub(crate) async fn adopt(&self, child: &JsonMap) -> Result<Option<Parent>, ServerError> {
+        let Some(id) = child.get(Lineage::PARENT).and_then(|id| id.as_str()).map(ThreadId::from)
+        else {
+            return Ok(None);
+        };
+        let worker = self.engine.worker(&id);
+        let is_unmarked = match &worker {
+            Some(worker) => !worker.has_children.load(Ordering::Relaxed),
+            // A conversation at the top is most often a program's own, which no store has.
+            None if child.get(Lineage::DEPTH).is_none_or(|depth| depth == 1) => false,
+            None => self.engine.store.thread(&id).await?.is_some_and(|parent| !parent.has_children),
+        };
+        if is_unmarked
+            && let Err(error @ (ServerError::Store(_) | ServerError::Stopped)) =
+                self.write(&id, Op::Adopt).await
+        {
+            return Err(error);
+        }
+        worker.iter().for_each(|worker| worker.has_children.store(true, Ordering::Relaxed));
+        Ok(worker.map(|worker| Parent(id, worker)))
+    }
+
+    /// A child whose launch was under way when its parent was stopped may have missed the sweep.
+    pub(crate) async fn stop_if_late(&self, Parent(id, worker): Parent, child: &ThreadId) {
+        let is_over = |parent: Arc<Thread>| {
+            let is_cut_short = parent
+                .last
+                .as_ref()
+                .is_some_and(|run| run.status.is_terminal() && run.status != Status::Success);
+            parent.parent().is_some() && parent.current.is_none() && is_cut_short
+        };
+        if worker.stop.is_cancelled()
+            && self.engine.store.thread(&id).await.is_ok_and(|parent| parent.is_none_or(is_over))
+        {
+            let _ = Box::pin(self.cancel_thread(child)).await;
+        }
+    }
+
+    /// Stops these tasks of a thread's, and all that are under them.
+    pub(crate) async fn stop_orphans(
+        &self,
+        id: &ThreadId,
+        orphans: &Orphans,
+    ) -> Result<(), ServerError> {
+        // A launch that its parent had begun may still be queued.
+        outlast_store(|| self.flush()).await?;
+        let mut first = ThreadQuery::children_of(id);
+        if let Orphans::Of(run_id) = orphans {
+            first.metadata.insert(SPAWNED_BY.into(), run_id.as_str().into());
+        }
+        let (mut queries, mut visited) = (vec![first], HashSet::from([id.clone()]));
+        while let Some(query) = queries.pop() {
+            let mut children = outlast_store(|| self.search(&query)).await?;
+            children.retain(|child| visited.insert(child.id.clone()));
+            let (live, ended): (Vec<_>, Vec<_>) =
+                children.iter().partition(|child| child.is_live());
+            // Each of these stops its own.
+            let stops =
+                join_all(live.iter().map(|child| outlast_store(|| self.cancel_thread(&child.id))))
+                    .await;
+            if stops.contains(&Err(ServerError::Stopped)) {
+                return Err(ServerError::Stopped);
+            }
+            queries.extend(
+                ended
+                    .iter()
+                    .filter(|child| child.has_children)
+                    .map(|child| ThreadQuery::children_of(&child.id)),
+            );
+        }
+        Ok(())
+    }
+}
