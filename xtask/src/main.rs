@@ -1,5 +1,6 @@
 //! The project's chores. `cargo xtask --help` lists them.
 
+mod guards;
 mod install;
 mod lint;
 mod package;
@@ -20,6 +21,8 @@ enum Task {
     },
     /// Checks formatting, lints, docs, feature combinations and the boundaries between crates.
     Lint,
+    /// Takes each guard out of a copy of the code, and expects the simulation to fail.
+    Guards,
     /// Packages every crate, and installs and imports them from outside the checkout.
     Package,
     /// Runs the benchmarks.
@@ -46,6 +49,7 @@ fn main() -> Result<()> {
             cmd!(sh, "cargo {test...} -- --include-ignored {filter...}").run()?;
         }
         Task::Package => package::run(&sh)?,
+        Task::Guards => guards::run(&sh)?,
         Task::Lint => lint::run(&sh)?,
         Task::Bench { group } if group.as_deref() == Some("build") => time_builds(&sh)?,
         Task::Bench { group } => {

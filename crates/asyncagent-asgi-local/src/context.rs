@@ -163,7 +163,7 @@ impl RunContext {
             }
         }
         drop(draft);
-        self.0.engine.events.touch(self.thread_id(), None);
+        self.0.engine.events.touch_draft(self.thread_id());
     }
 
     /// Asks a person: `let answer = run.ask("Which branch?")?;`.

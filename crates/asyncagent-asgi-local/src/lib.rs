@@ -20,7 +20,7 @@ pub use child::Child;
 pub use client::LocalClient;
 pub use context::RunContext;
 pub use engine::{
-    events::{Changes, Cursor, StatusChange, Subscription},
+    events::{Activity, Changes, Cursor, StatusChange, Subscription},
     worker::Draft,
 };
 pub use error::{GraphError, ServerError};

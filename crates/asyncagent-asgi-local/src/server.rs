@@ -471,7 +471,8 @@ impl Server {
     async fn stop_workers(&self) {
         self.engine.draining.cancel();
         self.engine.events.publish_gap();
-        let workers: Vec<_> = self.engine.workers.lock().values().cloned().collect();
+        let mut workers: Vec<_> = self.engine.workers.lock().values().cloned().collect();
+        workers.sort_by_key(|worker| worker.owner.epoch);
         workers.iter().for_each(|worker| worker.stop.cancel());
         join_all(workers.iter().map(|worker| worker.stopped())).await;
     }

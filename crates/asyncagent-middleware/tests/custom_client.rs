@@ -74,7 +74,9 @@ async fn one_check_that_hangs_holds_back_no_other_outcome() {
         ("start", json!({"description": "quick"})),
     ])
     .await;
-    assert_says(host.drain().await, "<result>first</result>");
+    let wake = host.subagents.wake(&host.conversation);
+    tokio::time::timeout(Duration::from_secs(1), wake).await.unwrap();
+    assert_says(host.notices().await, "<result>first</result>");
 }
 
 #[tokio::test(start_paused = true)]

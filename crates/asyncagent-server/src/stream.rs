@@ -5,7 +5,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use asyncagent_asgi_local::{Run, Server, ServerError, Thread};
+use asyncagent_asgi_local::{Activity, Run, Server, ServerError, Thread};
 use asyncagent_core::{Message, Role};
 use axum::response::{
     IntoResponse, Response, Sse,
@@ -268,14 +268,22 @@ pub fn events(
                 }
                 return;
             }
-            if let Some(event) = modes.messages.then(|| reader.token(&run, end)).flatten() {
-                yield event;
-            }
             // A stream that breaks off is resumed by the SDKs; one that ends would pass for complete.
             if server.is_stopping() {
                 Err(ServerError::Stopped)?;
             }
-            changes.changed().await;
+            if !modes.messages {
+                changes.changed().await;
+                continue;
+            }
+            loop {
+                if let Some(event) = reader.token(&run, end) {
+                    yield event;
+                }
+                if changes.activity().await == Activity::Write {
+                    break;
+                }
+            }
         }
     }
 }

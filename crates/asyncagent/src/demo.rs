@@ -202,7 +202,7 @@ pub async fn run(Options { serve, listen }: Options) -> Result<()> {
         if update.thread.current.is_none() && !update.thread.standby {
             break;
         }
-        changes.changed().await;
+        changes.activity().await;
     }
     if let Some((url, serving)) = url.zip(serving) {
         let stop = stop_requested()?;

@@ -2,19 +2,19 @@
 //! reader, so a slow one can't grow memory.
 
 use std::{
-    collections::{HashMap, VecDeque},
+    collections::{BTreeMap, HashMap, VecDeque},
     fmt,
     future::poll_fn,
+    pin::pin,
     str::FromStr,
     sync::Arc,
     task::Poll,
 };
 
 use asyncagent_core::{RunId, Status, ThreadId, Uuid};
-use futures::FutureExt;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use tokio::sync::watch;
+use tokio::sync::Notify;
 
 use crate::{Run, Thread};
 
@@ -55,38 +55,100 @@ impl FromStr for Cursor {
     }
 }
 
+#[derive(Default)]
 struct Feed {
     end: Cursor,
     recent: VecDeque<StatusChange>,
 }
 
+impl Feed {
+    /// Once there is anything after the cursor: the next cursor, with its change unless some were missed.
+    fn after(&self, cursor: Cursor) -> Option<(Cursor, Option<StatusChange>)> {
+        let behind =
+            self.end.position.checked_sub(cursor.position).filter(|_| self.end.feed == cursor.feed);
+        let place =
+            behind.and_then(|behind| self.recent.len().checked_sub(behind.try_into().ok()?));
+        let Some(place) = place else { return Some((self.end, None)) };
+        let change = self.recent.get(place)?.clone();
+        Some((Cursor { position: cursor.position + 1, ..cursor }, Some(change)))
+    }
+}
+
+/// A value, and whoever waits for it to change. They are woken in the order they came.
+#[derive(Default)]
+struct Watched<T> {
+    value: Mutex<T>,
+    changed: Notify,
+}
+
+impl<T> Watched<T> {
+    /// `change` says whether there is anything to wake for.
+    fn change(&self, change: impl FnOnce(&mut T) -> bool) {
+        let mut value = self.value.lock();
+        if change(&mut value) {
+            self.changed.notify_waiters();
+        }
+    }
+
+    /// It looks at every poll, so a waiter that is polled before it has been woken doesn't lag.
+    async fn until<R>(&self, mut ready: impl FnMut(&T) -> Option<R>) -> R {
+        let mut woken = pin!(self.changed.notified());
+        poll_fn(|task| {
+            while woken.as_mut().poll(task).is_ready() {
+                woken.set(self.changed.notified());
+            }
+            ready(&self.value.lock()).map_or(Poll::Pending, Poll::Ready)
+        })
+        .await
+    }
+}
+
+#[derive(Default)]
+struct Topic {
+    writes: u64,
+    /// The thread as its last write left it, if that is at hand.
+    thread: Option<Arc<Thread>>,
+    /// Apart, so that a streamed token wakes only those who show it.
+    tokens: Arc<Watched<u64>>,
+}
+
 pub struct Events {
-    threads: Mutex<HashMap<ThreadId, watch::Sender<Option<Arc<Thread>>>>>,
-    feed: watch::Sender<Feed>,
+    threads: Mutex<HashMap<ThreadId, Arc<Watched<Topic>>>>,
+    feed: Arc<Watched<Feed>>,
 }
 
 impl Events {
     pub fn new() -> Self {
-        let feed =
-            Feed { end: Cursor { feed: Uuid::new_v4(), position: 0 }, recent: VecDeque::new() };
-        Self { threads: Mutex::default(), feed: watch::Sender::new(feed) }
+        let feed = Arc::<Watched<Feed>>::default();
+        feed.value.lock().end.feed = Uuid::new_v4();
+        Self { threads: Mutex::default(), feed }
     }
 
     pub fn subscribe(self: &Arc<Self>, thread_id: &ThreadId) -> Subscription {
-        let changes = self.threads.lock().entry(thread_id.clone()).or_default().subscribe();
-        Subscription { events: self.clone(), thread_id: thread_id.clone(), changes: Some(changes) }
+        let topic = self.threads.lock().entry(thread_id.clone()).or_default().clone();
+        let writes = topic.value.lock().writes;
+        let (events, thread_id) = (self.clone(), thread_id.clone());
+        Subscription { events, thread_id, topic: Some(topic), writes, tokens: 0 }
     }
 
     pub fn changes(&self, after: Option<Cursor>) -> Changes {
-        let feed = self.feed.subscribe();
-        let cursor = after.unwrap_or_else(|| feed.borrow().end);
-        Changes { feed, cursor }
+        let cursor = after.unwrap_or_else(|| self.feed.value.lock().end);
+        Changes { feed: self.feed.clone(), cursor }
     }
 
     /// `thread` is the thread as it is now, if that is at hand.
     pub fn touch(&self, thread_id: &ThreadId, thread: Option<&Arc<Thread>>) {
-        if let Some(subscribers) = self.threads.lock().get(thread_id) {
-            subscribers.send_replace(thread.cloned());
+        if let Some(topic) = self.threads.lock().get(thread_id) {
+            touch(topic, thread);
+        }
+    }
+
+    pub fn touch_draft(&self, thread_id: &ThreadId) {
+        if let Some(topic) = self.threads.lock().get(thread_id) {
+            topic.value.lock().tokens.change(|tokens| {
+                *tokens += 1;
+                true
+            });
         }
     }
 
@@ -98,7 +160,7 @@ impl Events {
         runs: impl Iterator<Item = &'a Arc<Run>>,
         first: impl FnOnce(),
     ) {
-        self.feed.send_if_modified(|feed| {
+        self.feed.change(|feed| {
             first();
             let before = feed.end;
             for run in runs {
@@ -120,32 +182,67 @@ impl Events {
 
     /// Tells every reader to look again.
     pub fn publish_gap(&self) {
-        self.threads.lock().values().for_each(|subscribers| _ = subscribers.send_replace(None));
-        self.feed.send_modify(|feed| {
+        let threads = self.threads.lock();
+        // In one order, so that a simulation replays.
+        BTreeMap::from_iter(&*threads).into_values().for_each(|topic| touch(topic, None));
+        drop(threads);
+        self.feed.change(|feed| {
             feed.recent.clear();
             feed.end.position += 1;
+            true
         });
     }
+}
+
+fn touch(topic: &Watched<Topic>, thread: Option<&Arc<Thread>>) {
+    topic.change(|topic| {
+        (topic.writes, topic.thread) = (topic.writes + 1, thread.cloned());
+        true
+    });
 }
 
 /// Tells when one thread may have changed.
 pub struct Subscription {
     events: Arc<Events>,
     thread_id: ThreadId,
-    changes: Option<watch::Receiver<Option<Arc<Thread>>>>,
+    /// `None` only while it is dropped.
+    topic: Option<Arc<Watched<Topic>>>,
+    writes: u64,
+    tokens: u64,
+}
+
+/// What a [`Subscription`] has heard of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activity {
+    /// The stored thread may have changed, and so may its draft.
+    Write,
+    /// Only its [`draft`](crate::Server::draft) has grown.
+    Token,
 }
 
 impl Subscription {
     /// The thread as some change left it. A later change may have followed.
     pub(crate) fn hint(&self) -> Option<Arc<Thread>> {
-        self.changes.as_ref()?.borrow().clone()
+        self.topic.as_ref()?.value.lock().thread.clone()
     }
 
-    /// Waits for a change since the subscription began or this last returned. Cancel-safe.
+    /// Waits for a write since the subscription began or this last returned. Cancel-safe.
     pub async fn changed(&mut self) {
-        if let Some(changes) = &mut self.changes {
-            // The sender lives as long as any receiver does.
-            let _ = changes.changed().await;
+        let Self { topic: Some(topic), writes, .. } = self else { return };
+        *writes = topic.until(|topic| Some(topic.writes).filter(|now| now != writes)).await;
+    }
+
+    /// Like [`changed`](Self::changed), or for a streamed token.
+    pub async fn activity(&mut self) -> Activity {
+        let (Some(topic), seen) = (&self.topic, self.tokens) else { return Activity::Write };
+        let tokens = topic.value.lock().tokens.clone();
+        tokio::select! {
+            biased;
+            () = self.changed() => Activity::Write,
+            now = tokens.until(|now| Some(*now).filter(|now| *now != seen)) => {
+                self.tokens = now;
+                Activity::Token
+            }
         }
     }
 }
@@ -153,8 +250,8 @@ impl Subscription {
 impl Drop for Subscription {
     fn drop(&mut self) {
         let mut threads = self.events.threads.lock();
-        self.changes = None;
-        if threads.get(&self.thread_id).is_some_and(watch::Sender::is_closed) {
+        // The map holds the other.
+        if self.topic.take().is_some_and(|topic| Arc::strong_count(&topic) == 2) {
             threads.remove(&self.thread_id);
         }
     }
@@ -162,7 +259,7 @@ impl Drop for Subscription {
 
 /// Reads the status changes of every run on a server.
 pub struct Changes {
-    feed: watch::Receiver<Feed>,
+    feed: Arc<Watched<Feed>>,
     cursor: Cursor,
 }
 
@@ -175,28 +272,8 @@ impl Changes {
     /// Waits for the next change. `None` means that some were missed, so look at everything
     /// again. Cancel-safe.
     pub async fn next(&mut self) -> Option<StatusChange> {
-        let cursor = self.cursor;
-        // Readers are woken one after another. One that is polled meanwhile must not lag behind.
-        let (latest, mut woken) = (
-            self.feed.clone(),
-            Box::pin(self.feed.wait_for(|feed| feed.end != cursor).map(drop).fuse()),
-        );
-        poll_fn(|task| {
-            let _ = woken.poll_unpin(task);
-            if latest.borrow().end == cursor { Poll::Pending } else { Poll::Ready(()) }
-        })
-        .await;
-        drop(woken);
-        let feed = self.feed.borrow();
-        let behind =
-            feed.end.position.checked_sub(cursor.position).filter(|_| feed.end.feed == cursor.feed);
-        let place =
-            behind.and_then(|behind| feed.recent.len().checked_sub(behind.try_into().ok()?));
-        let (end, change) = (feed.end, place.map(|place| feed.recent[place].clone()));
-        self.cursor = match change {
-            Some(_) => Cursor { position: cursor.position + 1, ..cursor },
-            None => end,
-        };
+        let (cursor, change) = self.feed.until(|feed| feed.after(self.cursor)).await;
+        self.cursor = cursor;
         change
     }
 }

@@ -250,7 +250,7 @@ impl Store for MemoryStore {
             }
         };
         if query.thread_id.is_none() {
-            runs.sort_by_key(|run| (run.created_at, run.number));
+            runs.sort_by_key(|run| (run.created_at, run.number, run.id.clone()));
         }
         let matches = runs.into_iter().rev().filter(|run| query.matches(run));
         Ok(matches.skip(query.offset).take(query.limit.unwrap_or(usize::MAX)).collect())
@@ -305,7 +305,9 @@ impl Store for MemoryStore {
         let gone = |thread: &&Arc<Thread>| {
             thread.claim.is_some_and(|claim| Some(claim.owner.node) != data.node)
         };
-        Ok(threads.filter(gone).cloned().collect())
+        let mut threads: Vec<_> = threads.filter(gone).cloned().collect();
+        threads.sort_by(|a, b| (a.updated_at, &a.id).cmp(&(b.updated_at, &b.id)));
+        Ok(threads)
     }
 
     async fn take_webhooks(

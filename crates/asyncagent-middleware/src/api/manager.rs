@@ -1,6 +1,7 @@
 //! One conversation's records, joined to their machines.
 
 use std::{
+    collections::BTreeMap,
     slice,
     sync::{Arc, OnceLock},
 };
@@ -24,7 +25,7 @@ pub struct TaskManager<'a> {
     pub(crate) supervisor: &'a Supervisor,
     conversation: Held<'a>,
     board: OnceLock<Arc<Board>>,
-    changed: Mutex<HashMap<TaskId, TaskRecord>>,
+    changed: Mutex<BTreeMap<TaskId, TaskRecord>>,
     /// How many tasks it has ever made live. Locked while one is counted.
     pub(super) admitted: tokio::sync::Mutex<usize>,
     /// By subagent, how many of those have no live record yet.
@@ -56,7 +57,8 @@ impl<'a> TaskManager<'a> {
 
     /// Every task, oldest first, with the open ones refreshed.
     pub async fn list(&self) -> Vec<TaskView> {
-        let records = self.with_changes(self.conversation().tasks.iter());
+        let mut records = self.with_changes(self.conversation().tasks.iter());
+        records.sort_by(|a, b| a.task_id.cmp(&b.task_id));
         let (open, closed): (Vec<_>, Vec<_>) = records.into_iter().partition(TaskRecord::is_open);
         let tasks: Vec<_> = open.iter().map(|record| self.task(record)).collect();
         look(&tasks, false, LOOK_LIMIT).await;
@@ -100,7 +102,6 @@ impl<'a> TaskManager<'a> {
     ) -> Vec<TaskRecord> {
         let changed = self.changed.lock();
         let mut records: Vec<_> = changed.values().cloned().collect();
-        records.sort_by(|a, b| a.task_id.cmp(&b.task_id));
         records.extend(saved.filter(|record| !changed.contains_key(&record.task_id)).cloned());
         records
     }

@@ -30,7 +30,7 @@ pub struct Board {
 #[derive(Default)]
 struct State {
     /// A task is here for as long as anyone holds it, so that it never has two machines.
-    tasks: HashMap<Uuid, Weak<Task>>,
+    tasks: BTreeMap<Uuid, Weak<Task>>,
     /// Those that may differ from their saved records.
     flagged: BTreeMap<Uuid, Weak<Task>>,
     /// The task state that has been taken in.
@@ -139,7 +139,6 @@ impl Board {
         })
     }
 
-    /// In no particular order.
     fn tasks(&self) -> Vec<Arc<Task>> {
         self.state.lock().tasks.values().filter_map(Weak::upgrade).collect()
     }
@@ -148,7 +147,6 @@ impl Board {
     pub fn unsure(&self) -> Vec<Arc<Task>> {
         let mut tasks = self.tasks();
         tasks.retain(|task| !(task.link.is_pushed() && task.read(Machine::is_current)));
-        tasks.sort_by_key(|task| task.key);
         tasks
     }
 

@@ -6,7 +6,7 @@ use asyncagent_core::{
     ClientError, Location, Observation, RunId, RunRecord, Status, TaskRef, Timestamp, Uuid, clock,
 };
 
-use super::{Input, Machine, Phase, Stop};
+use super::{Input, Machine, Phase, Run, Stop};
 use crate::outcome::Seen;
 
 /// A proxy also says "not found" while its server is being replaced.
@@ -249,14 +249,14 @@ impl Machine {
         let key = Some(Self::key_of(&next)).filter(|key| self.record.run(*key).is_none());
         let key = key.unwrap_or_else(|| Uuid::new_v5(&Uuid::nil(), next.as_str().as_bytes()));
         self.runs.retain(|run| run.key != key);
-        self.insert_after(last, key, now);
+        self.insert_after(before, key, now);
         self.accept(key, next, Status::Running, now);
         if self
-            .run(last)
+            .run(before)
             .and_then(|run| run.seen.as_ref())
             .is_some_and(|seen| seen.status == Status::Waiting)
         {
-            self.close_unseen(last, now);
+            self.close_unseen(before, now);
         }
     }
 

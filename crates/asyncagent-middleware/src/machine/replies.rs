@@ -239,7 +239,8 @@ impl Machine {
         let asked = seen.is_some_and(|seen| seen.status == Status::Waiting);
         let was_replaced =
             seen.is_some_and(|seen| seen.status == Status::Cancelled && seen.question.is_none());
-        if asked || reuses_its_id {
+        // If the last look failed, the question may have been answered since, which a later look shows.
+        if asked && (is_answer || self.stale.is_none()) || reuses_its_id {
             self.close_unseen(before, now);
         }
         self.record.edit(before, |run| run.superseded |= is_answer || was_replaced);

@@ -262,6 +262,8 @@ fn one_run_a_launch_one_delivery_an_outcome_and_nothing_live_after_a_cancel() {
 #[test]
 fn a_seed_replays_exactly() {
     for seed in 0..100 {
-        assert!(play(seed) == play(seed), "seed {seed} ended in two ways");
+        let [first, second] = [(); 2].map(|()| format!("{:#}", play(seed)));
+        let difference = first.lines().zip(second.lines()).find(|(first, second)| first != second);
+        assert!(first == second, "seed {seed} ended in two ways: {difference:?}");
     }
 }

@@ -160,9 +160,17 @@ impl Network {
             .unwrap();
         let stopping = server.stopping();
         let reply = self.world.routes(|| Api::new(server).router()).oneshot(request).await.unwrap();
-        reply
-            .map(|body| reqwest::Body::wrap_stream(body.into_data_stream().take_until(stopping)))
-            .into()
+        let (head, body) = reply.into_parts();
+        // A crash ends a stream. A reply that it cuts off is `Fault::Lost`.
+        let body = match head
+            .headers
+            .get("content-type")
+            .is_some_and(|kind| kind == "text/event-stream")
+        {
+            true => reqwest::Body::wrap_stream(body.into_data_stream().take_until(stopping)),
+            false => axum::body::to_bytes(body, usize::MAX).await.unwrap().into(),
+        };
+        http::Response::from_parts(head, body).into()
     }
 
     /// Our routes, but for the ways in which LangGraph Server differs.

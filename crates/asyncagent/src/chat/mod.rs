@@ -114,7 +114,7 @@ impl Chat {
             // A script stays one line ahead, which is enough to end a wait.
             let ready = self.interactive || self.thread.queue.is_empty();
             tokio::select! {
-                () = changes.changed() => {}
+                _ = changes.activity() => {}
                 next = input.recv(), if ready => match next {
                     Some(Input::Line(line)) => {
                         if let Err(error) = self.take(line.trim_end()).await {
