@@ -1,11 +1,17 @@
 use std::{collections::HashMap, time::Duration};
 
-use asyncagent_asgi_local::{Graph, GraphError, RunContext, Standby, Step};
+use asyncagent_asgi_local::{Graph, GraphError, RunContext, Standby, Step, Thread};
 use asyncagent_core::{JsonMap, ThreadId, Timestamp, ToolSpec, async_trait, clock};
 use asyncagent_middleware::Middleware;
 use tracing::Span;
 
-use crate::{Model, Tool, calls, consult::Halt, saved_tasks, session::Session};
+use crate::{
+    Model, Tool, calls,
+    compaction::{self, History},
+    consult::Halt,
+    saved_tasks,
+    session::Session,
+};
 
 /// Calls a model, runs the tools that it asks for, and repeats until it only talks.
 #[must_use]
@@ -137,7 +143,8 @@ impl Graph for Agent {
             .record("gen_ai.operation.name", "invoke_agent")
             .record("gen_ai.agent.name", &*run.run().graph_id)
             .record("gen_ai.conversation.id", run.thread_id().as_str());
-        let mut session = Session::open(self, run)?;
+        let history = History::for_the_model(&run).await?;
+        let mut session = Session::new(self, run, history)?;
         match converse(&mut session).await {
             Ok(step) => Ok(step),
             Err(Halt::YieldToUser) => Ok(session.closing_step(None)),
@@ -150,7 +157,13 @@ impl Graph for Agent {
     }
 
     async fn stand_by(&self, thread: RunContext) -> Result<Standby, GraphError> {
-        Session::open(self, thread)?.stand_by().await
+        let history = Box::pin(History::since_the_last_reply(&thread)).await?;
+        let mut session = Session::new(self, thread, history)?;
+        session.stand_by().await
+    }
+
+    fn history_from(&self, thread: &Thread, state: &JsonMap) -> usize {
+        if thread.current.is_some() { compaction::summarised(state) } else { thread.message_count }
     }
 
     async fn clean_up(&self, thread: &ThreadId, state: JsonMap) {

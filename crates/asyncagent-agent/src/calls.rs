@@ -28,10 +28,11 @@ pub fn ask_spec() -> ToolSpec {
 
 /// `cut_off` says that a crash may have caught these calls under way.
 pub async fn run(session: &mut Session<'_>, cut_off: bool) -> Result<(), Halt> {
+    session.recall().await?;
     let (calls, yielded) = (session.conversation.pending_calls(), AtomicBool::new(false));
     if !calls.is_empty() {
         let done = run_all(session, &calls, cut_off, &yielded).await?;
-        session.conversation.apply(done);
+        session.apply(done);
     }
     if yielded.into_inner() { Err(Halt::YieldToUser) } else { Ok(()) }
 }

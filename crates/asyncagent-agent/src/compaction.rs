@@ -1,9 +1,9 @@
 //! Keeps what the model sees within bounds, by replacing its older part with a summary.
 
-use std::fmt::Write;
+use std::{fmt::Write, ops::Range};
 
 use asyncagent_asgi_local::{GraphError, RunContext, Step};
-use asyncagent_core::{Message, Role};
+use asyncagent_core::{JsonMap, Message, Role};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -11,7 +11,9 @@ use crate::{
     ModelRequest,
     consult::Halt,
     fit::{self, estimate},
+    limits,
     session::Session,
+    unheard::is_whole_reply,
 };
 
 const KEY: &str = "compaction";
@@ -31,9 +33,23 @@ struct Summary {
     /// The id of the reply that followed them, by which a rollback is noticed.
     next_id: Option<String>,
     text: String,
+    #[serde(default)]
+    spent: Option<Spent>,
+}
+
+/// How many steps a run had taken when it made a summary, whose messages it won't load again.
+#[derive(Serialize, Deserialize)]
+struct Spent {
+    /// The positions of the run's first output, and of its next.
+    output: Range<usize>,
+    steps: usize,
 }
 
 impl Summary {
+    fn of(state: &JsonMap) -> Option<Self> {
+        Self::deserialize(&state.get(KEY)?[ENTRY]).ok()
+    }
+
     fn message(&self) -> Message {
         Message::human(format!(
             "A summary of the conversation so far. This is not from the user.\n\n{}",
@@ -42,17 +58,60 @@ impl Summary {
     }
 }
 
-/// What the model sees of a thread, and how many messages its first one stands for.
-pub fn view(run: &RunContext) -> (usize, Vec<Message>) {
-    let saved = run.state().get(KEY).and_then(|state| Summary::deserialize(&state[ENTRY]).ok());
-    let messages = run.messages();
-    match saved.filter(|summary| {
-        messages.get(summary.covers).is_some_and(|next| next.id == summary.next_id)
-    }) {
-        Some(summary) => {
-            (summary.covers, [&[summary.message()], &messages[summary.covers..]].concat())
+/// How many of a thread's messages its summary stands for.
+pub fn summarised(state: &JsonMap) -> usize {
+    Summary::of(state).map_or(0, |summary| summary.covers)
+}
+
+/// The part of a thread that a session works on.
+#[derive(Default)]
+pub struct History {
+    pub messages: Vec<Message>,
+    /// How many of the thread's messages the first stands for.
+    pub summarised: usize,
+    /// The model calls that the run has made so far.
+    pub steps: usize,
+}
+
+impl History {
+    pub async fn for_the_model(run: &RunContext) -> Result<Self, GraphError> {
+        let (first, loaded) = (run.first_position(), run.messages());
+        // A graph that wraps this one may have loaded more.
+        let from = |position: usize| loaded.get(position.checked_sub(first)?..);
+        let is_current = |it: &Summary| {
+            from(it.covers).and_then(<[_]>::first).is_some_and(|next| next.id == it.next_id)
+        };
+        let Some(summary) = Summary::of(run.state()).filter(is_current) else {
+            let messages = [&run.read_messages(0..first).await?, loaded].concat();
+            let steps = limits::steps_in(messages.get(run.run().input.end..).unwrap_or_default());
+            return Ok(Self { messages, summarised: 0, steps });
+        };
+        let steps = match summary.spent.as_ref().filter(|it| it.output.start == run.run().input.end)
+        {
+            Some(spent) => {
+                spent.steps + limits::steps_in(from(spent.output.end).unwrap_or_default())
+            }
+            None => limits::steps_in(run.output()),
+        };
+        let messages = [&[summary.message()], from(summary.covers).unwrap_or_default()].concat();
+        Ok(Self { messages, summarised: summary.covers, steps })
+    }
+
+    /// All that a standby needs: the model's last whole reply, and what has followed it.
+    pub async fn since_the_last_reply(run: &RunContext) -> Result<Self, GraphError> {
+        let (mut messages, mut first) = (run.messages().to_vec(), run.first_position());
+        loop {
+            if let Some(reply) = messages.iter().rposition(|message| is_whole_reply(&message)) {
+                messages.drain(..reply);
+                first = 0;
+            }
+            if first == 0 {
+                return Ok(Self { messages, ..Self::default() });
+            }
+            let earlier = first.saturating_sub(messages.len() + 1)..first;
+            first = earlier.start;
+            messages.splice(..0, run.read_messages(earlier).await?);
         }
-        None => (0, messages.to_vec()),
     }
 }
 
@@ -119,7 +178,9 @@ impl Session<'_> {
         };
 
         let covers = self.summarised + cut - had_summary;
-        let summary = Summary { covers, next_id, text: reply.text().into_owned() };
+        let output = self.run.run().input.end..covers + self.conversation.messages.len() - cut;
+        let spent = Some(Spent { output, steps: self.steps });
+        let summary = Summary { covers, next_id, text: reply.text().into_owned(), spent };
         let step = Step::default().with_state(KEY, ENTRY, json!(summary));
         self.run.save(step).await.map_err(GraphError::from)?;
         self.summarised = covers;

@@ -11,6 +11,7 @@ mod model;
 mod provider;
 mod scripted;
 mod session;
+mod shelves;
 mod storage;
 mod supervision;
 mod tool;

@@ -1,12 +1,14 @@
 //! One attempt's working copy of the conversation, and its writes to the thread.
 
+use std::collections::BTreeSet;
+
 use asyncagent_asgi_local::{GraphError, RunContext, Step};
-use asyncagent_core::{Command, Lineage, Message, Role, Usage};
+use asyncagent_core::{Command, Lineage, Message, Role, TaskId, Usage};
 use asyncagent_middleware::Conversation;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use crate::{Agent, compaction, limits, saved_tasks, saving};
+use crate::{Agent, compaction::History, saved_tasks, saving};
 
 pub(crate) const THINKING: &str = "waiting for its model";
 
@@ -17,6 +19,8 @@ pub(crate) struct Session<'a> {
     pub conversation: Conversation,
     /// How many of the thread's messages the conversation's first one stands for.
     pub summarised: usize,
+    /// The tasks whose records have been written since the model's last reply, or were closed at the start.
+    pub unshelved: BTreeSet<TaskId>,
     /// The model calls that count toward `max_steps`.
     pub steps: usize,
     pub tokens: u64,
@@ -33,20 +37,21 @@ pub(crate) struct Session<'a> {
 }
 
 impl<'a> Session<'a> {
-    pub fn open(agent: &'a Agent, run: RunContext) -> Result<Self, GraphError> {
+    pub fn new(agent: &'a Agent, run: RunContext, history: History) -> Result<Self, GraphError> {
         let mut conversation = Conversation::new(run.thread_id().clone());
-        let summarised;
-        (summarised, conversation.messages) = compaction::view(&run);
+        conversation.messages = history.messages;
         (conversation.context, conversation.trace) = (run.context().clone(), run.trace().clone());
         conversation.lineage = Lineage::read(run.metadata());
         if let Some(subagents) = &agent.subagents {
             conversation.tasks = saved_tasks(subagents, run.state())?;
         }
+        let closed = conversation.tasks.iter().filter(|record| !record.is_open());
         Ok(Self {
             agent,
+            unshelved: closed.map(|record| record.task_id.clone()).collect(),
             conversation,
-            summarised,
-            steps: limits::steps_in(run.output()),
+            summarised: history.summarised,
+            steps: history.steps,
             tokens: run.run().usage.total_tokens,
             unbilled: Usage::default(),
             has_replied: run.run().reply.is_some(),
@@ -59,7 +64,7 @@ impl<'a> Session<'a> {
 
     /// Whether the run began with no input, because of its own tasks.
     pub fn is_wake(&self) -> bool {
-        self.run.run().input.is_empty() && self.run.run().answers.is_empty()
+        self.run.run().input.is_empty() && !self.run.run().is_answer()
     }
 
     pub fn has_the_last_word(&self) -> bool {
@@ -74,11 +79,17 @@ impl<'a> Session<'a> {
         }
     }
 
+    /// Takes in what has been saved.
+    pub fn apply(&mut self, command: Command) {
+        self.unshelved.extend(command.tasks.iter().map(|record| record.task_id.clone()));
+        self.conversation.apply(command);
+    }
+
     pub async fn save(&mut self, command: Command) -> Result<(), GraphError> {
         if !command.is_empty() {
             self.run.save(self.step(&command)).await?;
             let closes_tasks = command.tasks.iter().any(|record| !record.is_open());
-            self.conversation.apply(command);
+            self.apply(command);
             if let Some(subagents) = self.agent.subagents.as_ref().filter(|_| closes_tasks) {
                 subagents.follow(&self.conversation);
             }
@@ -102,14 +113,20 @@ impl<'a> Session<'a> {
         self.has_replied |= reply.is_reply();
         self.conversation.push(reply);
         let mut step = Step::from(Vec::from_iter(self.conversation.messages.last().cloned()))
-            .with_activity(activity);
+            .with_activity(activity)
+            .spending_answers();
+        self.shelve(&mut step);
         step.standby = launches.then_some(true);
         Ok(self.run.save(step).await?)
     }
 
-    pub fn closing_step(&self, reply: Option<Message>) -> Step {
+    pub fn closing_step(&mut self, reply: Option<Message>) -> Step {
         let has_unheard = reply.is_none() && self.unheard().next().is_some();
         let standby = self.conversation.tasks.open().len() > 0 || has_unheard;
-        Step::from(Vec::from_iter(reply)).with_standby(standby)
+        let mut step = Step::from(Vec::from_iter(reply)).with_standby(standby);
+        if !step.messages.is_empty() {
+            self.shelve(&mut step);
+        }
+        step
     }
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use asyncagent_asgi_local::{GraphError, Standby};
 use asyncagent_core::{Question, Status, TaskId, TaskRecord};
 use asyncagent_middleware::{Middleware, TaskError, is_roster};
+use futures::FutureExt;
 use tokio::time::{sleep, timeout};
 
 use crate::session::Session;
@@ -76,35 +77,71 @@ impl Session<'_> {
         }
     }
 
-    pub async fn stand_by(mut self) -> Result<Standby, GraphError> {
+    pub async fn stand_by(&mut self) -> Result<Standby, GraphError> {
         let Some(subagents) = &self.agent.subagents else { return Ok(Standby::Done) };
-        let last = self.run.run().clone();
-        if self.conversation.lineage.is_some() && last.status.is_terminal() {
-            loop {
-                self.save(subagents.cancel_all(&self.conversation).await).await?;
-                if self.conversation.tasks.live() == 0 {
-                    return Ok(Standby::Done);
-                }
-                sleep(PAUSE).await;
+        // Boxed, since this future is most of what an idle supervisor keeps in memory.
+        let Some(awaited) = Box::pin(self.prepare_to_wait(subagents)).await? else {
+            return Ok(Standby::Done);
+        };
+        self.shrink();
+        let conversation = &self.conversation;
+        match awaited {
+            Awaited::News(None) => subagents.wake(conversation).boxed().await,
+            Awaited::News(Some(pause)) => {
+                _ = timeout(pause, subagents.wake(conversation)).boxed().await
             }
-        }
-        self.save(subagents.settle(&self.conversation).await).await?;
-        match last.open_question().map(Question::source) {
-            None => match self.pause_before_retry().await? {
-                Some(pause) => _ = timeout(pause, subagents.wake(&self.conversation)).await,
-                None if self.conversation.tasks.open().len() == 0 => return Ok(Standby::Done),
-                None => subagents.wake(&self.conversation).await,
-            },
-            // The person may answer the task that asked, directly.
-            Some(Some((task_id, id))) => {
-                subagents.question_closed(&self.conversation, task_id, id).await
+            Awaited::Answer(Some((task_id, id))) => {
+                subagents.question_closed(conversation, &task_id, &id).boxed().await
             }
-            // A wake would drop its own question. Outcomes wait for the run that takes the answer.
-            Some(None) => {
-                subagents.wake(&self.conversation).await;
+            Awaited::Answer(None) => {
+                subagents.wake(conversation).boxed().await;
                 std::future::pending().await
             }
         }
         Ok(Standby::Wake)
     }
+
+    /// `None` if there is nothing to wait for.
+    async fn prepare_to_wait(
+        &mut self,
+        subagents: &Middleware,
+    ) -> Result<Option<Awaited>, GraphError> {
+        self.recall().await?;
+        if self.conversation.lineage.is_some() && self.run.run().status.is_terminal() {
+            loop {
+                self.save(subagents.cancel_all(&self.conversation).await).await?;
+                if self.conversation.tasks.live() == 0 {
+                    return Ok(None);
+                }
+                sleep(PAUSE).await;
+            }
+        }
+        self.save(subagents.settle(&self.conversation).await).await?;
+        if let Some(question) = self.run.run().open_question() {
+            return Ok(Some(Awaited::Answer(
+                question.source().map(|(task, id)| (task.into(), id.into())),
+            )));
+        }
+        let pause = self.pause_before_retry().await?;
+        Ok((pause.is_some() || self.conversation.tasks.open().len() > 0)
+            .then_some(Awaited::News(pause)))
+    }
+
+    /// Lets go of all but the open tasks, and any calls that are still to be made.
+    fn shrink(&mut self) {
+        (self.run, self.unshelved) = (self.run.unloaded(), Default::default());
+        self.conversation.tasks = self.conversation.tasks.open().cloned().collect();
+        if self.conversation.pending_calls().is_empty() {
+            self.conversation.messages = Vec::new();
+        }
+    }
+}
+
+/// What a standby waits for.
+enum Awaited {
+    /// An outcome or, after this long, another try at the model.
+    News(Option<Duration>),
+    /// A person. If the question is a task's, with these ids, they may answer that task directly.
+    /// If it is its own, a wake would drop it, so outcomes wait for the run that takes the answer.
+    Answer(Option<(String, String)>),
 }

@@ -24,7 +24,7 @@ struct Since {
     reply_id: Option<String>,
 }
 
-fn is_whole_reply(message: &&Message) -> bool {
+pub fn is_whole_reply(message: &&Message) -> bool {
     message.role == Role::Ai && !message.is_partial()
 }
 

@@ -91,18 +91,27 @@ impl ServerBuilder {
             webhooks_due: self.webhooks.as_ref().map(|_| Arc::new(Notify::new())),
             draining: Default::default(),
             stopped: Default::default(),
+            failed: Default::default(),
             epochs: 0.into(),
         });
-        let commit = committer::commit_forever(Arc::downgrade(&engine), inbox);
-        tokio::spawn(engine.stopped.clone().run_until_cancelled_owned(commit));
-        engine.spawn_loop(|weak| dispatcher::dispatch_forever(weak, engine.dispatch.clone()));
-        engine.spawn_loop(|weak| recovery::try_suspects_forever(weak, engine.suspects.clone()));
-        if let Some(interval) = engine.store.sweep_interval() {
-            engine.spawn_loop(|weak| recovery::sweep_forever(weak, interval));
-            engine.spawn_loop(|weak| follower::follow_forever(weak, engine.store.clone()));
+        let Engine { stopped, draining, dispatch, suspects, store, .. } = &*engine;
+        engine.spawn_loop("writer", stopped, |weak| committer::commit_forever(weak, inbox));
+        engine.spawn_loop("dispatcher", draining, |weak| {
+            dispatcher::dispatch_forever(weak, dispatch.clone())
+        });
+        engine.spawn_loop("recovery", draining, |weak| {
+            recovery::try_suspects_forever(weak, suspects.clone())
+        });
+        if let Some(interval) = store.sweep_interval() {
+            engine.spawn_loop("sweeper", draining, |weak| recovery::sweep_forever(weak, interval));
+            engine.spawn_loop("follower", draining, |weak| {
+                follower::follow_forever(weak, store.clone())
+            });
         }
         if let Some((sender, due)) = self.webhooks.zip(engine.webhooks_due.clone()) {
-            engine.spawn_loop(|weak| webhooks::deliver_forever(weak, sender, due));
+            engine.spawn_loop("webhook sender", draining, |weak| {
+                webhooks::deliver_forever(weak, sender, due)
+            });
         }
         Server { engine }
     }

@@ -80,7 +80,10 @@ impl Child {
     /// Waits until it has ended or asks a person, whatever the outcome. The parent holds no slot
     /// meanwhile.
     pub async fn join(&self) -> Result<Observation, ServerError> {
-        self.observe(&self.last_run().await?).await
+        match async { self.observe(&self.last_run().await?).await }.await {
+            Err(ServerError::Damaged(why)) => Ok(Observation::failure(why)),
+            seen => seen,
+        }
     }
 
     /// Stops it.

@@ -85,8 +85,7 @@ impl Client for LocalClient {
     }
 
     async fn check(&self, task: &TaskRef) -> Result<Observation, ClientError> {
-        let run = self.server.run(&task.thread_id, &task.run_id).await?;
-        Ok(self.server.observe(&run).await?)
+        Ok(self.server.check(&task.thread_id, &task.run_id).await?)
     }
 
     async fn update(&self, task: &TaskRef, run: RunRequest) -> Result<RunId, ClientError> {
@@ -119,14 +118,17 @@ impl Client for LocalClient {
         };
         match wait_out_store(PATIENCE, look).await {
             Ok(run) => Ok(Some(run.id.clone())),
-            Err(ServerError::NoThread(_) | ServerError::NoRun(_)) => Ok(None),
+            // Nothing runs on a damaged thread, and sending again is refused by name.
+            Err(ServerError::NoThread(_) | ServerError::NoRun(_) | ServerError::Damaged(_)) => {
+                Ok(None)
+            }
             Err(error) => Err(error.into()),
         }
     }
 
     async fn search(&self, metadata: &JsonMap) -> Result<Vec<ThreadId>, ClientError> {
         let query = ThreadQuery { metadata: metadata.clone(), ..ThreadQuery::default() };
-        Ok(self.server.search(&query).await?.iter().map(|thread| thread.id.clone()).collect())
+        Ok(self.server.find(&query).await?.ids().cloned().collect())
     }
 
     async fn entry(&self, thread_id: &ThreadId) -> Result<Entry, ClientError> {

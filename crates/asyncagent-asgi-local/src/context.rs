@@ -1,72 +1,110 @@
-use std::sync::{
-    Arc,
-    atomic::{AtomicUsize, Ordering},
+use std::{
+    collections::VecDeque,
+    ops::Range,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
 };
 
-use asyncagent_core::{JsonMap, Message, Role, ThreadId, TraceHeaders};
+use asyncagent_core::{JsonMap, Message, Role, ThreadId, TraceHeaders, Uuid};
+use futures::TryFutureExt;
 use parking_lot::Mutex;
 use serde_json::Value;
 
 use crate::{
-    Draft, GraphError, Run, Server, ServerError, Step, Thread,
+    Draft, GraphError, Letter, Run, Server, ServerError, Step, Thread,
     engine::{Engine, outlast_store, worker::Worker},
     error::Interruption,
-    store::Op,
+    inbox::digest,
+    store::{Op, StateQuery, StoreError},
 };
 
 /// A graph's view of its run, and its way to write. Clones are cheap and share everything.
 ///
 /// What it reads is as of the start of this attempt: it doesn't show later saves.
 #[derive(Clone)]
-pub struct RunContext(Arc<Shared>);
+pub struct RunContext(Arc<Shared>, Arc<Loaded>);
 
 struct Shared {
     engine: Arc<Engine>,
     worker: Arc<Worker>,
     thread: Arc<Thread>,
     run: Arc<Run>,
-    messages: Vec<Message>,
-    state: JsonMap,
     /// Held across a write, so that writes are numbered in the order they are stored.
     writes: tokio::sync::Mutex<u64>,
     message_count: AtomicUsize,
-    unused_answers: Mutex<Vec<(Value, Value)>>,
     /// Each wait in `idle` holds a clone.
     idlers: Arc<()>,
 }
 
+#[derive(Default)]
+struct Loaded {
+    /// The position of the first of `messages`.
+    first: usize,
+    messages: Vec<Message>,
+    /// The end of the run's input, if that is before `first`.
+    task: Option<Box<Message>>,
+    state: JsonMap,
+    unused_answers: Mutex<VecDeque<(Uuid, Value)>>,
+}
+
 impl RunContext {
-    pub(crate) async fn load(
+    /// With no messages and no state, or with all of a thread that has only these messages.
+    pub(crate) fn new(
         engine: &Arc<Engine>,
         worker: &Arc<Worker>,
         thread: &Arc<Thread>,
-        messages: Option<Vec<Message>>,
+        messages: Vec<Message>,
     ) -> Result<Self, ServerError> {
-        let run = thread.latest().ok_or(ServerError::Replaced)?.clone();
-        let read = || async {
-            let messages = engine.store.messages(&thread.id, 0..thread.message_count).await?;
-            let state = match thread.has_state {
-                true => engine.store.state(&thread.id).await?,
-                false => JsonMap::new(),
-            };
-            Ok((messages, state))
-        };
-        let (messages, state) = match messages {
-            Some(messages) if !thread.has_state => (messages, JsonMap::new()),
-            _ => Box::pin(outlast_store(read)).await?,
-        };
-        Ok(Self(Arc::new(Shared {
+        let shared = Shared {
             engine: engine.clone(),
             worker: worker.clone(),
             thread: thread.clone(),
-            unused_answers: Mutex::new(run.answers.clone()),
-            message_count: thread.message_count.into(),
-            run,
-            messages,
-            state,
+            run: thread.latest().ok_or(ServerError::Replaced)?.clone(),
             writes: tokio::sync::Mutex::new(0),
+            message_count: thread.message_count.into(),
             idlers: Arc::default(),
-        })))
+        };
+        let first = thread.message_count - messages.len();
+        Ok(Self(shared.into(), Loaded { first, messages, ..Loaded::default() }.into()))
+    }
+
+    /// The same, with what its graph needs from the store.
+    pub(crate) async fn load(&self) -> Result<Self, ServerError> {
+        let Shared { engine, worker, thread, run, .. } = &*self.0;
+        let mut loaded = Loaded::default();
+        if thread.has_state {
+            loaded.state =
+                self.read(|| engine.store.state(&thread.id, StateQuery::Unshelved)).await?;
+        }
+        loaded.first =
+            worker.hosted.graph.history_from(thread, &loaded.state).min(thread.message_count);
+        loaded.messages = self.read_messages(loaded.first..thread.message_count).await?;
+        if thread.current.is_none() {
+            return Ok(Self(self.0.clone(), loaded.into()));
+        }
+        if !run.input.is_empty() && run.input.end <= loaded.first {
+            loaded.task =
+                self.read_messages(run.input.end - 1..run.input.end).await?.pop().map(Box::new);
+        }
+        let answers = loaded.unused_answers.get_mut();
+        answers
+            .extend(run.inline_answers.iter().map(|(asked, value)| (digest(asked), value.clone())));
+        if !run.answers.is_empty() {
+            let letters = self.read(|| engine.store.inbox(&thread.id, run.answers.clone())).await?;
+            answers.extend(
+                letters.into_iter().map(|Letter::Answer { question, value }| (question, value)),
+            );
+        }
+        Ok(Self(self.0.clone(), loaded.into()))
+    }
+
+    async fn read<T, F>(&self, read: impl Fn() -> F) -> Result<T, ServerError>
+    where
+        F: Future<Output = Result<T, StoreError>>,
+    {
+        outlast_store(|| read().err_into()).await
     }
 
     pub(crate) fn thread(&self) -> &Thread {
@@ -108,25 +146,67 @@ impl RunContext {
         self.0.run.attempt
     }
 
-    /// The whole conversation.
+    /// The whole conversation, unless its graph has [asked for less](crate::Graph::history_from).
     pub fn messages(&self) -> &[Message] {
-        &self.0.messages
+        &self.1.messages
     }
 
-    /// What this run saved before a restart, or before it asked a person.
+    /// The position in the thread of the first of [`messages`](Self::messages).
+    pub fn first_position(&self) -> usize {
+        self.1.first
+    }
+
+    /// Those of the thread's messages that lie in the range, from the store.
+    pub async fn read_messages(&self, range: Range<usize>) -> Result<Vec<Message>, ServerError> {
+        match range.is_empty() {
+            true => Ok(Vec::new()),
+            false => {
+                self.read(|| self.0.engine.store.messages(self.thread_id(), range.clone())).await
+            }
+        }
+    }
+
+    /// Those of [`messages`](Self::messages) that this run saved before a restart, or before it
+    /// asked a person.
     pub fn output(&self) -> &[Message] {
-        self.0.messages.get(self.0.run.input.end..).unwrap_or_default()
+        let start = self.0.run.input.end.saturating_sub(self.1.first);
+        self.messages().get(start..).unwrap_or_default()
     }
 
     /// The text of the last user message.
     pub fn text(&self) -> String {
-        let last = self.0.messages.iter().rfind(|message| message.role == Role::Human);
+        let mut messages = self.1.task.as_deref().into_iter().chain(self.messages());
+        let last = messages.rfind(|message| message.role == Role::Human);
         last.map(|message| message.text().into_owned()).unwrap_or_default()
     }
 
-    /// The thread's saved state.
+    /// The thread's saved state, but for what is on a [shelf](crate::Shelf).
     pub fn state(&self) -> &JsonMap {
-        &self.0.state
+        &self.1.state
+    }
+
+    /// These entries of `state[key]`, from the store, whether or not they are on a shelf.
+    pub async fn shelved(&self, key: &str, entries: Vec<String>) -> Result<JsonMap, ServerError> {
+        let query = StateQuery::Named(key.into(), entries);
+        self.read(|| self.0.engine.store.state(self.thread_id(), query.clone())).await
+    }
+
+    /// The latest values on one of a key's shelves, latest first, and how many it has in all.
+    pub async fn shelf(
+        &self,
+        key: &str,
+        label: &str,
+        limit: usize,
+    ) -> Result<(Vec<Value>, usize), ServerError> {
+        self.read(|| self.0.engine.store.shelf(self.thread_id(), key, label, limit)).await
+    }
+
+    /// The same context with no messages, state or answers, to keep through a long wait.
+    pub fn unloaded(&self) -> Self {
+        Self(
+            self.0.clone(),
+            Loaded { first: self.0.thread.message_count, ..Loaded::default() }.into(),
+        )
     }
 
     /// Saves a step, waiting out any failure of the store. It fails once the run was cancelled
@@ -172,11 +252,11 @@ impl RunContext {
     /// answer, the graph is run again from the top and the same question returns it. Save
     /// whatever must not be done twice before asking.
     pub fn ask(&self, question: impl Into<Value>) -> Result<Value, GraphError> {
-        let (question, mut answers) = (question.into(), self.0.unused_answers.lock());
-        match answers.iter().position(|(asked, _)| *asked == question) {
-            Some(place) => Ok(answers.remove(place).1),
-            None => Err(GraphError(Interruption::Asked(question))),
-        }
+        let question = question.into();
+        let (digest, mut answers) = (digest(&question), self.1.unused_answers.lock());
+        let place = answers.iter().position(|(asked, _)| *asked == digest);
+        let answer = place.and_then(|place| answers.remove(place));
+        answer.map(|(_, value)| value).ok_or(GraphError(Interruption::Asked(question)))
     }
 
     /// Waits without holding a slot. Use it to wait for other runs, which may need that slot.

@@ -49,9 +49,28 @@ pub enum ServerError {
     /// The server was shut down.
     #[error("the server has stopped")]
     Stopped,
-    /// The store failed.
+    /// Metadata or a run context is past its limit.
+    #[error("{what} is larger than the limit of {} KiB, or of {values} JSON values", bytes >> 10)]
+    TooLarge {
+        /// Which.
+        what: &'static str,
+        /// The limit on its text.
+        bytes: usize,
+        /// The limit on its values, at any depth.
+        values: usize,
+    },
+    /// Something that the store has can't be read or written, and trying again won't help.
+    #[error("{0}")]
+    Damaged(String),
+    /// The store failed, and may work again.
     #[error(transparent)]
-    Store(#[from] StoreError),
+    Store(StoreError),
+}
+
+impl From<StoreError> for ServerError {
+    fn from(error: StoreError) -> Self {
+        if error.is_lasting { Self::Damaged(error.cause) } else { Self::Store(error) }
+    }
 }
 
 /// Why a graph returned early. Any error or text converts into it, so `?` works.

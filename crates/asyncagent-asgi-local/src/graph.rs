@@ -1,7 +1,7 @@
 use async_trait::async_trait;
 use asyncagent_core::{JsonMap, ThreadId};
 
-use crate::{GraphError, RunContext, Step};
+use crate::{GraphError, RunContext, Step, Thread};
 
 /// How [`Graph::stand_by`] ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,6 +31,12 @@ pub trait Graph: Send + Sync + 'static {
     /// Stops what a thread that was standing by, or had tasks, had going on other servers. It is
     /// called once the thread has been deleted, with its last state.
     async fn clean_up(&self, _thread: &ThreadId, _state: JsonMap) {}
+
+    /// The position of the first message that the thread's next run or standby must be given. A graph
+    /// that summarises long histories says here where its last summary ends.
+    fn history_from(&self, _thread: &Thread, _state: &JsonMap) -> usize {
+        0
+    }
 
     /// How many of its runs may be going at once, besides the server's own limit.
     fn max_concurrent(&self) -> Option<usize> {

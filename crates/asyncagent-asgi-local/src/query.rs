@@ -63,7 +63,7 @@ impl ThreadQuery {
     }
 
     /// How many of the candidates match, on all pages.
-    pub fn count(&self, candidates: impl Iterator<Item = Arc<Thread>>) -> usize {
+    pub(crate) fn count(&self, candidates: impl Iterator<Item = Arc<Thread>>) -> usize {
         candidates
             .filter(|thread| self.matches(thread))
             .map(|thread| thread.id.clone())
@@ -72,7 +72,7 @@ impl ThreadQuery {
     }
 
     /// The page of results, from candidates in any order.
-    pub fn page(&self, candidates: impl Iterator<Item = Arc<Thread>>) -> Vec<Arc<Thread>> {
+    pub(crate) fn page(&self, candidates: impl Iterator<Item = Arc<Thread>>) -> Vec<Arc<Thread>> {
         let mut found: Vec<_> = candidates.filter(|thread| self.matches(thread)).collect();
         let time = |thread: &Thread| match self.sort_by {
             SortBy::UpdatedAt => Some(thread.updated_at),

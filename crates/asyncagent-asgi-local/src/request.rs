@@ -116,6 +116,18 @@ pub struct StateWrite {
     pub entry: String,
     /// The new value.
     pub value: Value,
+    /// Where it is put away, if runs needn't be given it.
+    pub shelf: Option<Shelf>,
+}
+
+/// The place of a state entry that is kept, and that a run gets only if it
+/// [asks](crate::RunContext::shelved).
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Shelf {
+    /// The shelf, among those of the entry's key.
+    pub label: String,
+    /// Higher is later.
+    pub place: i64,
 }
 
 /// What a graph saves in one write. Text, a message, a list of messages and `()` convert into it.
@@ -130,6 +142,8 @@ pub struct Step {
     pub activity: Option<String>,
     /// Turns [`Graph::stand_by`](crate::Graph::stand_by) on or off for the thread.
     pub standby: Option<bool>,
+    /// Whether the graph is past every question so far, and won't ask any of them again.
+    pub spends_answers: bool,
 }
 
 impl Step {
@@ -140,8 +154,14 @@ impl Step {
         entry: impl Into<String>,
         value: Value,
     ) -> Self {
-        self.state.push(StateWrite { key: key.into(), entry: entry.into(), value });
+        self.state.push(StateWrite { key: key.into(), entry: entry.into(), value, shelf: None });
         self
+    }
+
+    /// Also says that the graph won't ask any earlier question again, so that a run which has asked
+    /// thousands needn't be given their answers.
+    pub fn spending_answers(self) -> Self {
+        Self { spends_answers: true, ..self }
     }
 
     /// Also says what the run does next.

@@ -95,21 +95,24 @@ pub struct Run {
     pub reply: Option<usize>,
     /// How many steps it has saved.
     pub steps: u64,
-    /// What it said that it is doing.
+    /// What it said that it is doing, up to 2 kB.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub activity: Option<String>,
     /// The tokens that its messages took.
     #[serde(default, skip_serializing_if = "Usage::is_zero")]
     pub usage: Usage,
-    /// Why it failed.
+    /// Why it failed. Past 8 kB, the middle is left out.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
     /// What it asked. It stays if the run is cancelled before it has an answer.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub question: Option<Question>,
-    /// The questions that led to it, each with its answer.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub answers: Vec<(Value, Value)>,
+    pub question: Option<Arc<Question>>,
+    /// Where in the thread's inbox the answers are that led to it, and that it may still need.
+    #[serde(default, rename = "inbox", skip_serializing_if = "is_default")]
+    pub answers: Range<usize>,
+    /// Format 1 has each question with its answer here. The next answer moves them to the inbox.
+    #[serde(default, rename = "answers", skip_serializing_if = "Vec::is_empty")]
+    pub(crate) inline_answers: Vec<(Value, Value)>,
     /// The run that followed it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub next_run: Option<RunId>,
@@ -147,9 +150,14 @@ impl Run {
         self.continues.as_ref().unwrap_or(&self.id)
     }
 
+    /// Whether it began with an answer, and goes on with the work of the run that asked.
+    pub fn is_answer(&self) -> bool {
+        self.continues.is_some() || !self.inline_answers.is_empty()
+    }
+
     /// What it asked, unless it has been cancelled since.
     pub fn open_question(&self) -> Option<&Question> {
-        self.question.as_ref().filter(|_| self.status == Status::Waiting)
+        self.question.as_deref().filter(|_| self.status == Status::Waiting)
     }
 
     /// When it times out, once it has started.

@@ -5,18 +5,16 @@ use std::{
     time::Duration,
 };
 
-use asyncagent_core::{
-    JsonMap, Message, Observation, Role, RunId, Status, ThreadId, Timestamp, clock,
-};
+use asyncagent_core::{JsonMap, Message, Observation, Role, RunId, Status, ThreadId};
 use futures::future::join_all;
 use metrics::gauge;
 use tokio::time::timeout;
 
 use crate::{
-    Changes, Cursor, Draft, Graph, LocalClient, NewRun, Run, RunQuery, ServerBuilder, ServerError,
-    Step, Subscription, Thread, ThreadQuery,
-    engine::{Engine, hosted::Hosted, worker::Worker},
-    store::{Change, Exit, Op, StoreError},
+    Changes, Cursor, Draft, Graph, LocalClient, NewRun, Run, ServerBuilder, ServerError, Step,
+    Subscription, Thread,
+    engine::{Engine, hosted::Hosted, unless_damaged, worker::Worker},
+    store::{Change, Exit, Op, StateQuery, StoreError},
     thread::Orphans,
 };
 
@@ -129,18 +127,30 @@ impl Server {
 
     /// Deletes a thread with its runs, messages and state. Its work stops, and so do its tasks.
     pub async fn delete_thread(&self, id: &ThreadId) -> Result<()> {
-        let (thread, delete) = (self.thread(id).await?, Op::DeleteThread { idle_before: None });
-        if !thread.standby && !thread.has_children {
+        let delete = Op::DeleteThread { idle_before: None };
+        let thread = match self.thread(id).await {
+            Err(ServerError::Damaged(_)) => None,
+            thread => Some(thread?),
+        };
+        if thread.as_ref().is_some_and(|thread| !thread.standby && !thread.has_children) {
             return self.write_and_stop(id, delete).await.map(drop);
         }
         let (server, id) = (self.clone(), id.clone());
         // Once the thread is gone nobody can ask again, so this goes on if its caller is dropped.
         let finish = tokio::spawn(async move {
             // Its tasks go first, so that a crash leaves none with no parent to stop it.
-            server.write_and_stop(&id, Op::Disown).await?;
+            if thread.is_some() {
+                server.write_and_stop(&id, Op::Disown).await?;
+            }
             server.stop_orphans(&id, &Orphans::All).await?;
-            let state = server.engine.store.state(&id).await?;
+            let state = server.engine.store.state(&id, StateQuery::Unshelved).await;
+            let state = unless_damaged(state.map(Some))?.unwrap_or_default();
             server.write_and_stop(&id, delete).await?;
+            let Some(thread) = thread else {
+                // It leaves no run to name.
+                server.engine.events.publish_gap();
+                return Ok(());
+            };
             if let Some(hosted) =
                 thread.latest().and_then(|run| server.engine.graph(&run.graph_id).ok())
             {
@@ -149,45 +159,6 @@ impl Server {
             Ok(())
         });
         finish.await.unwrap_or(Err(ServerError::Stopped))
-    }
-
-    /// Deletes the threads that have been at rest for this long, and says how many. A thread
-    /// that is live, has tasks of its own under way, or whose parent does, is kept.
-    pub async fn prune(&self, idle_for: Duration) -> Result<usize> {
-        let before = clock::now().checked_sub(idle_for).unwrap_or(Timestamp::MIN);
-        let mut query = ThreadQuery {
-            updated_before: Some(before),
-            ascending: true,
-            limit: Some(1000),
-            ..Default::default()
-        };
-        let mut deleted = 0;
-        loop {
-            let threads = self.search(&query).await?;
-            if threads.is_empty() {
-                return Ok(deleted);
-            }
-            for outcome in
-                join_all(threads.iter().map(|thread| self.prune_one(thread, before))).await
-            {
-                match outcome {
-                    Ok(true) => deleted += 1,
-                    Ok(false) => query.offset += 1,
-                    Err(ServerError::NoThread(_)) => {}
-                    Err(error) => return Err(error),
-                }
-            }
-        }
-    }
-
-    async fn prune_one(&self, thread: &Thread, before: Timestamp) -> Result<bool> {
-        if let Some(parent) = thread.parent()
-            && let Some(parent) = self.engine.store.thread(&parent.into()).await?
-            && (parent.standby || parent.is_live())
-        {
-            return Ok(false);
-        }
-        Ok(self.write(&thread.id, Op::DeleteThread { idle_before: Some(before) }).await?.dirty)
     }
 
     /// A thread.
@@ -206,19 +177,14 @@ impl Server {
     /// The state that graphs have saved on a thread.
     pub async fn state(&self, thread: &Thread) -> Result<JsonMap> {
         match thread.has_state {
-            true => Ok(self.engine.store.state(&thread.id).await?),
+            true => Ok(self.engine.store.state(&thread.id, StateQuery::All).await?),
             false => Ok(JsonMap::new()),
         }
     }
 
-    /// The threads that match.
-    pub async fn search(&self, query: &ThreadQuery) -> Result<Vec<Arc<Thread>>> {
-        Ok(self.engine.store.search(query).await?)
-    }
-
-    /// How many threads match, on all pages.
-    pub async fn count(&self, query: &ThreadQuery) -> Result<usize> {
-        Ok(self.engine.store.count(query).await?)
+    /// The same, but for what is on a [shelf](crate::Shelf).
+    pub async fn unshelved_state(&self, thread: &Thread) -> Result<JsonMap> {
+        Ok(self.engine.store.state(&thread.id, StateQuery::Unshelved).await?)
     }
 
     /// Creates a run, and returns once it is stored.
@@ -297,11 +263,6 @@ impl Server {
         Ok(run.ok_or_else(|| ServerError::NoRun(id.clone()))?.thread_id.clone())
     }
 
-    /// The runs that match, newest first. A live run's progress is as of its start.
-    pub async fn runs(&self, query: &RunQuery) -> Result<Vec<Arc<Run>>> {
-        Ok(self.engine.store.runs(query).await?)
-    }
-
     /// Waits until a run has ended or asked a person.
     pub async fn join(&self, thread_id: &ThreadId, id: &RunId) -> Result<Arc<Run>> {
         Ok(self.join_thread(thread_id, id).await?.1)
@@ -347,7 +308,7 @@ impl Server {
             }
         }
         (seen.error, seen.question, seen.usage) =
-            (run.error.clone(), run.question.clone(), run.usage);
+            (run.error.clone(), run.question.as_deref().cloned(), run.usage);
         (seen.next_run, seen.answered) = (run.next_run.clone(), run.answered);
         let progress = &mut seen.progress;
         (progress.activity, progress.steps) = (run.activity.clone(), Some(run.steps));
@@ -355,12 +316,20 @@ impl Server {
         Ok(seen)
     }
 
+    /// Like [`observe`](Self::observe), by its ids. A run that can't be read has failed.
+    pub async fn check(&self, thread_id: &ThreadId, id: &RunId) -> Result<Observation> {
+        match async { self.observe(&*self.run(thread_id, id).await?).await }.await {
+            Err(ServerError::Damaged(why)) => Ok(Observation::failure(why)),
+            seen => seen,
+        }
+    }
+
     /// Observes a run that is watched among many. Another process's cancel of a run that is at
     /// work here shows a moment later than in [`run`](Self::run).
     pub(crate) async fn glance(&self, thread_id: &ThreadId, id: &RunId) -> Result<Observation> {
         match self.engine.running_here(thread_id, id) {
             Some(run) => self.observe(&run).await,
-            None => self.observe(&*self.run(thread_id, id).await?).await,
+            None => self.check(thread_id, id).await,
         }
     }
 
@@ -397,7 +366,7 @@ impl Server {
         self.write(thread_id, Op::DeleteRun { run_id: id.clone() }).await.map(drop)
     }
 
-    /// Tells when a thread or its [`draft`](Self::draft) may have changed, or the server stops.
+    /// Tells when a thread may have changed, or the server stops.
     pub fn subscribe(&self, id: &ThreadId) -> Subscription {
         self.engine.events.subscribe(id)
     }
@@ -439,6 +408,11 @@ impl Server {
     /// Whether a shutdown has begun.
     pub fn is_stopping(&self) -> bool {
         self.engine.draining.is_cancelled()
+    }
+
+    /// The background task whose death has stopped the server, if one has died.
+    pub fn failure(&self) -> Option<&'static str> {
+        self.engine.failed.get().copied()
     }
 
     /// Resolves once a shutdown has begun.

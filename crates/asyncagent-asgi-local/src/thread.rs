@@ -50,6 +50,9 @@ pub struct Thread {
     pub message_count: usize,
     /// How many runs it has been given.
     pub run_count: u64,
+    /// How many entries its inbox has.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub inbox_count: usize,
     /// The tokens that all its runs took.
     #[serde(default, skip_serializing_if = "Usage::is_zero")]
     pub usage: Usage,
@@ -95,6 +98,7 @@ impl Thread {
             updated_at: now,
             message_count: 0,
             run_count: 0,
+            inbox_count: 0,
             usage: Usage::default(),
             has_state: false,
             current: None,
@@ -151,6 +155,11 @@ impl Thread {
         self.latest().is_some_and(|run| !run.status.is_terminal())
     }
 
+    /// Whether its last reply has tool calls with no result yet.
+    pub fn has_open_calls(&self) -> bool {
+        !self.open_calls.is_empty()
+    }
+
     /// One of the runs that it holds: the live ones and the last.
     pub fn run(&self, id: &RunId) -> Option<&Arc<Run>> {
         let queued = self.queue.iter().map(|(run, _)| run);
@@ -173,6 +182,7 @@ impl Thread {
             (Some(run), _) if run.crashes >= Self::SUSPECT_AFTER => {
                 Some((&run.graph_id, Need::Suspect))
             }
+            (Some(run), _) if run.attempt > 0 => Some((&run.graph_id, Need::Resume)),
             (Some(run), _) => Some((&run.graph_id, Need::Run)),
             (None, Some(run)) if self.standby || self.orphans.is_some() => {
                 Some((&run.graph_id, Need::Standby))

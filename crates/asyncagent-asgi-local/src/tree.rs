@@ -6,7 +6,7 @@ use std::{
 };
 
 use asyncagent_core::{JsonMap, Lineage, Status, ThreadId};
-use futures::future::join_all;
+use futures::{TryStreamExt, future::join_all};
 
 use crate::{
     Server, ServerError, Thread, ThreadQuery,
@@ -75,13 +75,17 @@ impl Server {
         }
         let (mut queries, mut visited) = (vec![first], HashSet::from([id.clone()]));
         while let Some(query) = queries.pop() {
-            let mut children = outlast_store(|| self.search(&query)).await?;
-            children.retain(|child| visited.insert(child.id.clone()));
+            let brief =
+                |child: Arc<Thread>| (child.id.clone(), child.is_live(), child.has_children);
+            let find =
+                || async { self.find(&query).await?.read().map_ok(brief).try_collect().await };
+            let mut children: Vec<_> = outlast_store(find).await?;
+            children.retain(|(id, ..)| visited.insert(id.clone()));
             let (live, ended): (Vec<_>, Vec<_>) =
-                children.iter().partition(|child| child.is_live());
+                children.iter().partition(|(_, is_live, _)| *is_live);
             // Each of these stops its own.
             let stops =
-                join_all(live.iter().map(|child| outlast_store(|| self.cancel_thread(&child.id))))
+                join_all(live.iter().map(|(id, ..)| outlast_store(|| self.cancel_thread(id))))
                     .await;
             if stops.contains(&Err(ServerError::Stopped)) {
                 return Err(ServerError::Stopped);
@@ -89,8 +93,8 @@ impl Server {
             queries.extend(
                 ended
                     .iter()
-                    .filter(|child| child.has_children)
-                    .map(|child| ThreadQuery::children_of(&child.id)),
+                    .filter(|(.., has_children)| *has_children)
+                    .map(|(id, ..)| ThreadQuery::children_of(id)),
             );
         }
         Ok(())

@@ -83,7 +83,7 @@ async fn each_childs_question_travels_up_and_its_answer_down() {
     let server = boot(&MemoryStore::new(), 9).await;
     let mut run = start(&server, say("parent", "worker 2 ask: which?")).await;
     for answer in ["red", "blue"] {
-        let question = ended(&server, &run).await.question.clone().unwrap();
+        let question = ended(&server, &run).await.open_question().cloned().unwrap();
         assert_eq!(question.text(), "which?");
         run = server
             .create_run(

@@ -255,3 +255,51 @@ async fn kept_settings_are_those_of_the_run_just_before() {
     let run = server.create_run(&thread_id, follow_up).await.unwrap();
     assert_eq!(run.settings.timeout, Some(Duration::from_secs(7)));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_token_wakes_only_those_who_show_it() {
+    let server = Server::start().await;
+    server.register("talker", |run: RunContext| async move {
+        pass(1).await;
+        run.stream_text("id", "token");
+        std::future::pending::<Result<(), _>>().await
+    });
+    let run = start(&server, say("talker", "hi")).await;
+    let (mut shows, mut waits) =
+        (server.subscribe(&run.thread_id), server.subscribe(&run.thread_id));
+    assert_eq!(shows.activity().await, Activity::Token);
+    tokio::time::timeout(Duration::from_secs(60), waits.changed()).await.unwrap_err();
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_answer_that_is_rolled_back_is_not_given_later() {
+    let server = Server::start().await;
+    server.register("asker", |run: RunContext| async move {
+        let answers = [run.ask("first")?, run.ask("second")?];
+        pass(10).await;
+        Ok(format!("{} {}", answers[0], answers[1]))
+    });
+    let mut run = start(&server, say("asker", "hi")).await;
+    for answer in [1, 2, 3] {
+        ended(&server, &run).await;
+        let next =
+            server.create_run(&run.thread_id, NewRun::answering("asker", answer)).await.unwrap();
+        match answer {
+            2 => server.roll_back_run(&next.thread_id, &next.id).await.unwrap(),
+            _ => run = next,
+        }
+    }
+    ended(&server, &run).await;
+    assert_eq!(texts(&server, &run).await, ["hi", "1 3"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_long_error_keeps_its_start_and_its_end() {
+    let server = Server::start().await;
+    server.register("fails", |_: RunContext| async {
+        Err::<(), _>(format!("start {} end", "é".repeat(99_999)).into())
+    });
+    let error =
+        ended(&server, &*start(&server, say("fails", "hi")).await).await.error.clone().unwrap();
+    assert!(error.starts_with("start") && error.ends_with("end") && error.len() < 8_100);
+}

@@ -4,7 +4,7 @@
 //! Every field only moves up some order, and merging takes the greater of each. That makes
 //! merging commutative, associative and idempotent.
 
-use std::{cmp, collections::BTreeSet, sync::Arc};
+use std::{cmp, collections::BTreeSet, num::NonZeroU32, sync::Arc};
 
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
@@ -151,18 +151,28 @@ pub struct TaskRecord {
     origin: Arc<Origin>,
     /// Never empty, and ordered by number, then key. Clones share it until one changes.
     runs: Arc<Vec<RunRecord>>,
+    /// The runs between the first and this number were closed, and are forgotten.
+    first_kept: u32,
 }
+
+/// How many of its latest runs a record keeps at least. Each answer or update is a run.
+const KEPT_RUNS: usize = 16;
 
 impl TaskRecord {
     /// A task with its first run.
     pub fn new(origin: Origin, mut run: RunRecord) -> Self {
         run.drop_spent_input();
-        Self { origin: Arc::new(origin), runs: Arc::new(vec![run]) }
+        Self { origin: Arc::new(origin), runs: Arc::new(vec![run]), first_kept: 0 }
     }
 
-    /// Its runs, oldest first.
+    /// Its runs, oldest first. Of many, it keeps the first, the open ones and the latest 16.
     pub fn runs(&self) -> &[RunRecord] {
         &self.runs
+    }
+
+    /// The number of the first run after those that it has forgotten, or 0 if it has them all.
+    pub fn first_kept(&self) -> u32 {
+        self.first_kept
     }
 
     /// The run made for this key.
@@ -261,6 +271,7 @@ impl TaskRecord {
         }
         match runs.iter_mut().find(|known| known.key == run.key) {
             Some(known) => known.merge(run),
+            None if (1..self.first_kept).contains(&run.number) => {}
             None => {
                 let mut run = run.clone();
                 run.drop_spent_input();
@@ -277,6 +288,21 @@ impl TaskRecord {
         }
         if self.runs != other.runs {
             other.runs.iter().for_each(|run| self.merge_run(run));
+        }
+        self.forget_before(other.first_kept);
+        if self.runs.len() > 2 * KEPT_RUNS {
+            let closed = self.runs.iter().take_while(|run| !run.is_open()).count();
+            let last_sent = self.runs.iter().rposition(|run| run.run_id.is_some()).unwrap_or(0);
+            self.forget_before(
+                self.runs[closed.min(last_sent).min(self.runs.len() - KEPT_RUNS)].number,
+            );
+        }
+    }
+
+    fn forget_before(&mut self, number: u32) {
+        if number > self.first_kept.max(1) {
+            self.first_kept = number;
+            Arc::make_mut(&mut self.runs).retain(|run| !(1..number).contains(&run.number));
         }
     }
 }
@@ -299,6 +325,8 @@ struct Saved {
     last_checked_at: Timestamp,
     last_updated_at: Timestamp,
     runs: Vec<RunRecord>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    first_kept_run: Option<NonZeroU32>,
 }
 
 impl From<TaskRecord> for Saved {
@@ -308,6 +336,7 @@ impl From<TaskRecord> for Saved {
             status: record.status().clone(),
             last_checked_at: record.last_checked_at(),
             last_updated_at: record.last_updated_at(),
+            first_kept_run: NonZeroU32::new(record.first_kept),
             origin: record.origin,
             runs: Arc::unwrap_or_clone(record.runs),
         }
@@ -317,11 +346,11 @@ impl From<TaskRecord> for Saved {
 impl TryFrom<Saved> for TaskRecord {
     type Error = String;
 
-    fn try_from(Saved { origin, mut runs, .. }: Saved) -> Result<Self, String> {
+    fn try_from(Saved { origin, mut runs, first_kept_run, .. }: Saved) -> Result<Self, String> {
         if runs.is_empty() {
             return Err(format!("the record of task {} has no runs", origin.task_id));
         }
         runs.sort_by_key(|run| (run.number, run.key));
-        Ok(Self { origin, runs: Arc::new(runs) })
+        Ok(Self { origin, runs: Arc::new(runs), first_kept: first_kept_run.map_or(0, u32::from) })
     }
 }

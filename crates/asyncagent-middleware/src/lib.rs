@@ -33,4 +33,4 @@ pub use builder::MiddlewareBuilder;
 pub use conversation::Conversation;
 pub use driver::TaskView;
 pub use middleware::Middleware;
-pub use tools::{Names, TaskMetadata, is_notice, is_roster};
+pub use tools::{Names, TaskMetadata, Wanted, is_notice, is_roster};

@@ -8,7 +8,7 @@ use crate::{
     api::{Held, Supervisor, TaskError, TaskManager},
     conversation::{Call, Conversation},
     driver::{Task, TaskView},
-    tools::{self, Names, Scope, TaskMetadata, Turn, is_roster},
+    tools::{self, Names, Scope, TaskMetadata, Turn, Wanted, is_roster},
 };
 
 /// Gives an agent background subagents. One serves any number of conversations, holds nothing
@@ -60,6 +60,14 @@ impl Middleware {
         let mut conversation = Conversation::new(id);
         conversation.state_key.clone_from(&self.0.names.state_key);
         conversation
+    }
+
+    /// For a host that keeps closed tasks out of the conversation: the records to put back, with
+    /// [`Conversation::tasks_elsewhere`], before anything else is done about the model's last calls.
+    ///
+    /// A record may be taken out if the model has replied since it closed, and its id is a UUID.
+    pub fn wanted(&self, conversation: &Conversation) -> Wanted {
+        self.turn(conversation).wanted()
     }
 
     /// Runs our tools among the conversation's [pending calls](Conversation::pending_calls), and

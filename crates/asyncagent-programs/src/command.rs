@@ -2,7 +2,7 @@
 
 use std::{fmt::Write, process::ExitStatus, time::Duration};
 
-use asyncagent_asgi_local::{Graph, GraphError, RunContext, Step};
+use asyncagent_asgi_local::{Graph, GraphError, RunContext, Step, open_files};
 use asyncagent_core::{Message, Role, Uuid, async_trait, one_line};
 use serde_json::json;
 use tokio::{
@@ -14,6 +14,8 @@ use tokio::{
 use crate::Program;
 
 const DEFAULT_CONCURRENCY: usize = 4;
+/// Its pipes and its keeper's, and a handle on each process.
+const OPEN_FILES: u8 = 6;
 const MAX_OUTPUT: usize = 32 << 20;
 /// How much of the end of stderr an error shows.
 const STDERR_TAIL: usize = 2_000;
@@ -95,6 +97,7 @@ impl Graph for CommandAgent {
         if run.attempt() > 1 && !self.rerun {
             return Err(format!("`{name}` was interrupted by a restart. It may have had effects, so it was not run again").into());
         }
+        let _files = open_files::reserve(OPEN_FILES).await;
         let (mut child, group) = self.program.spawn()?;
         let (stdin, stdout, stderr) =
             (child.stdin.take(), child.stdout.take(), child.stderr.take());

@@ -1,11 +1,11 @@
-use std::{io, sync::Arc, time::Duration};
+use std::{io, sync::Arc};
 
 use asyncagent_asgi_local::Server;
-use axum::{Router, middleware, routing::get, serve::ListenerExt};
+use axum::{Router, middleware, routing::get};
 use secrecy::SecretString;
 use tokio::net::TcpListener;
 
-use crate::{error::Refusal, guard, page, routes};
+use crate::{connections, error::Refusal, guard, intake::Intake, page, routes};
 
 /// The HTTP interface of a [`Server`].
 #[must_use]
@@ -16,6 +16,7 @@ pub struct Api {
     pub(crate) origins: Vec<String>,
     pub(crate) private_webhooks: bool,
     pub(crate) metrics: Option<Box<dyn Fn() -> String + Send + Sync>>,
+    pub(crate) intake: Intake,
     page: bool,
 }
 
@@ -31,6 +32,7 @@ impl Api {
             origins: Vec::new(),
             private_webhooks: false,
             metrics: None,
+            intake: Intake::default(),
             page: false,
         }
     }
@@ -79,7 +81,7 @@ impl Api {
             .merge(page)
     }
 
-    /// Serves until the [`Server`] is shut down. Without a key, the listener must be on loopback.
+    /// Serves until the [`Server`] is shut down or fails. Without a key, the listener must be on loopback.
     pub async fn serve(self, listener: TcpListener) -> io::Result<()> {
         let address = listener.local_addr()?;
         if self.api_key.is_none() && !address.ip().is_loopback() {
@@ -88,17 +90,13 @@ impl Api {
             )));
         }
         let server = self.server.clone();
-        let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
         // Only here, since a router with a fallback can't be merged into an app that has one.
         let router =
             self.router().fallback(async || Refusal::not_found("this server has no such route"));
-        // A bare router would be copied, with all its routes, for each connection.
-        let serving = axum::serve(listener, router.into_make_service())
-            .with_graceful_shutdown(server.stopping());
-        tokio::select! {
-            served = serving => served,
-            // A client that has stopped reading must not hold the process.
-            () = async { server.stopping().await; tokio::time::sleep(Duration::from_secs(2)).await } => Ok(()),
-        }
+        // Giving it its state has each route made once, and not for each request.
+        connections::serve(listener, router.with_state(()), server.stopping()).await;
+        server
+            .failure()
+            .map_or(Ok(()), |task| Err(io::Error::other(format!("the engine's {task} has died"))))
     }
 }

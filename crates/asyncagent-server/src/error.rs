@@ -43,6 +43,7 @@ impl From<ServerError> for Refusal {
             }
             // Asking again soon won't help while those tasks live.
             ServerError::Limit { name: "max_tasks", .. } => StatusCode::CONFLICT,
+            ServerError::TooLarge { .. } => StatusCode::PAYLOAD_TOO_LARGE,
             ServerError::Limit { .. } => StatusCode::TOO_MANY_REQUESTS,
             ServerError::Stopped | ServerError::Store(_) => StatusCode::SERVICE_UNAVAILABLE,
             _ => StatusCode::CONFLICT,

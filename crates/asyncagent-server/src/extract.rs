@@ -1,17 +1,19 @@
-//! Reading requests, within limits, with errors that name the cause.
+//! Parsing requests, with errors that name the cause.
 
 use asyncagent_core::{JsonMap, RunId, ThreadId, Uuid};
 use axum::{
-    body::Bytes,
-    extract::{DefaultBodyLimit, FromRequest, FromRequestParts, Path, Request},
-    http::{StatusCode, header, request::Parts},
+    body::to_bytes,
+    extract::{FromRequest, FromRequestParts, Path, Request},
+    http::request::Parts,
 };
 use serde::{Deserialize, Deserializer, de::DeserializeOwned};
 use serde_json::Value;
 
-use crate::error::{Refusal, Result};
+use crate::{
+    error::{Refusal, Result},
+    intake::without_bom,
+};
 
-const MAX_BODY: usize = 16 << 20;
 pub const MAX_PAGE: usize = 1000;
 
 /// A JSON body. An empty one counts as `{}`.
@@ -20,30 +22,10 @@ pub struct Body<T>(pub T);
 impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Body<T> {
     type Rejection = Refusal;
 
-    async fn from_request(mut request: Request, state: &S) -> Result<Self> {
-        let too_large = || {
-            Refusal::new(
-                StatusCode::PAYLOAD_TOO_LARGE,
-                "the body is larger than the limit of 16 MiB",
-            )
-        };
-        let declared = request
-            .headers()
-            .get(header::CONTENT_LENGTH)
-            .and_then(|length| length.to_str().ok()?.parse::<usize>().ok());
-        // A body a little past the limit is read, so that its sender gets to see the refusal.
-        if declared.is_some_and(|length| length > 2 * MAX_BODY) {
-            return Err(too_large());
-        }
-        DefaultBodyLimit::max(MAX_BODY).apply(&mut request);
-        let bytes =
-            Bytes::from_request(request, state).await.map_err(|rejection| {
-                match rejection.status() {
-                    StatusCode::PAYLOAD_TOO_LARGE => too_large(),
-                    status => Refusal::new(status, rejection.body_text()),
-                }
-            })?;
-        let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
+    async fn from_request(request: Request, _: &S) -> Result<Self> {
+        // The guard has read it, within the limits.
+        let bytes = to_bytes(request.into_body(), usize::MAX).await.unwrap_or_default();
+        let bytes = without_bom(&bytes);
         let bytes = if bytes.trim_ascii().is_empty() { b"{}" } else { bytes };
         serde_json::from_slice(bytes).map(Self).map_err(|error| {
             if error.to_string().starts_with("recursion limit") {

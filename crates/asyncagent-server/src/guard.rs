@@ -16,8 +16,9 @@ use crate::{
     error::{Refusal, Result},
 };
 
-pub async fn check(State(app): State<App>, request: Request, next: Next) -> Result<Response> {
+pub async fn check(State(app): State<App>, mut request: Request, next: Next) -> Result<Response> {
     admit(&app, &request)?;
+    let _room = app.intake.read(&mut request).await?;
     Ok(next.run(request).await)
 }
 

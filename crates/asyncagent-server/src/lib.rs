@@ -1,9 +1,11 @@
 #![doc = include_str!("../README.md")]
 
 mod api;
+mod connections;
 mod error;
 mod extract;
 mod guard;
+mod intake;
 mod page;
 mod routes;
 mod run_body;

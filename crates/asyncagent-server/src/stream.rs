@@ -3,7 +3,7 @@
 //! Events are worked out from the stored messages as the client reads. So nothing is buffered for
 //! a slow reader, and any process can resume any stream, also after a restart.
 
-use std::{sync::Arc, time::Duration};
+use std::{option, sync::Arc, time::Duration};
 
 use asyncagent_asgi_local::{Activity, Run, Server, ServerError, Thread};
 use asyncagent_core::{Message, Role};
@@ -178,12 +178,12 @@ impl Reader {
         thread: &Thread,
         mark: Mark,
         message_count: usize,
-    ) -> Result<Option<Event>> {
+    ) -> Result<option::IntoIter<Event>> {
         if !self.modes.values || mark <= self.sent {
-            return Ok(None);
+            return Ok(None.into_iter());
         }
         let values = Values::load(&self.server, thread, message_count).await?;
-        Ok(self.event(true, mark, "values", &values))
+        Ok(self.event(true, mark, "values", &values).into_iter())
     }
 
     async fn ending(&mut self, thread: &Thread, run: &Run, end: usize) -> Result<Vec<Event>> {
@@ -222,6 +222,16 @@ fn origin(run: &Run, node: &str) -> Value {
     json!({"run_id": run.id, "thread_id": run.thread_id, "graph_id": run.graph_id, "langgraph_node": node})
 }
 
+/// A state is the whole thread, so one is sent only where LangGraph has a step: after a reply, and
+/// after all the results of its calls. A notice goes with the reply to it.
+fn ends_a_step(thread: &Thread, message: &Message, next: Option<&Message>) -> bool {
+    match (&message.role, next) {
+        (Role::Tool, None) => !thread.has_open_calls(),
+        (Role::Tool | Role::Ai, next) => next.is_none_or(|next| next.role != message.role),
+        _ => false,
+    }
+}
+
 /// The run's events after `sent`, until it ends.
 pub fn events(
     server: Server,
@@ -247,22 +257,31 @@ pub fn events(
                 continue;
             }
             let input = reader.values(&thread, Mark(first, INPUT, 0), first).await?;
-            if let Some(event) = input.filter(|_| run.messages.is_some()) {
+            for event in input.filter(|_| run.messages.is_some()) {
                 yield event;
             }
             next = next.max(first);
             while next < end {
-                for message in server.messages(&thread.id, next..next + 1).await? {
-                    for event in reader.message(&run, next, &message) {
+                // With the one after it, which tells whether a step ends here.
+                let messages = server.messages(&thread.id, next..(next + 2).min(end)).await?;
+                let Some(message) = messages.first() else { break };
+                for event in reader.message(&run, next, message) {
+                    yield event;
+                }
+                if ends_a_step(&thread, message, messages.get(1)) {
+                    for event in reader.values(&thread, Mark(next, VALUES, 0), next + 1).await? {
                         yield event;
                     }
-                }
-                if let Some(event) = reader.values(&thread, Mark(next, VALUES, 0), next + 1).await? {
-                    yield event;
                 }
                 next += 1;
             }
             if !run.status.is_working() {
+                // The last state is always sent.
+                if end > first {
+                    for event in reader.values(&thread, Mark(end - 1, VALUES, 0), end).await? {
+                        yield event;
+                    }
+                }
                 for event in reader.ending(&thread, &run, end).await? {
                     yield event;
                 }

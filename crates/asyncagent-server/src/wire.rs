@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use asyncagent_asgi_local::{
-    Run, Server, Strategy, Thread, ThreadStatus, assistant_id, langgraph_status,
+    Run, Server, ServerError, Strategy, Thread, ThreadStatus, assistant_id, langgraph_status,
 };
 use asyncagent_core::{JsonMap, Message, Role, Status, ThreadId, Timestamp, Uuid};
 use axum::{
@@ -11,11 +11,11 @@ use axum::{
     http::header,
     response::{IntoResponse, Response},
 };
-use futures::{Stream, StreamExt, stream};
+use futures::{Stream, StreamExt};
 use serde::{Serialize, Serializer, ser::SerializeMap};
 use serde_json::{Value, json};
 
-use crate::error::Result;
+use crate::error::{Refusal, Result};
 
 /// Python before 3.11 reads neither `Z` nor nanoseconds.
 pub struct Time(pub Timestamp);
@@ -82,7 +82,11 @@ pub struct Values {
 }
 
 impl Values {
-    pub async fn load(server: &Server, thread: &Thread, message_count: usize) -> Result<Self> {
+    pub async fn load(
+        server: &Server,
+        thread: &Thread,
+        message_count: usize,
+    ) -> Result<Self, ServerError> {
         let messages = server.messages(&thread.id, 0..message_count).await?;
         Ok(Self { thread_id: thread.id.clone(), messages, state: server.state(thread).await? })
     }
@@ -157,12 +161,23 @@ impl ThreadJson {
         }
     }
 
-    pub async fn load(server: &Server, thread: &Thread) -> Result<Self> {
+    pub async fn load(server: &Server, thread: &Thread) -> Result<Self, ServerError> {
         let values = Values::load(server, thread, thread.message_count).await?;
         Ok(Self {
             values: Some(values).filter(|values| !values.is_empty()),
             ..Self::without_values(thread)
         })
+    }
+
+    /// For a list, which one thread's damage must not break off.
+    pub async fn listed(server: &Server, thread: &Thread) -> Result<Self, ServerError> {
+        match Self::load(server, thread).await {
+            Err(ServerError::Damaged(why)) => {
+                let error = Some(json!({"error": "Error", "message": why}));
+                Ok(Self { status: ThreadStatus::Error, error, ..Self::without_values(thread) })
+            }
+            loaded => loaded,
+        }
     }
 }
 
@@ -224,11 +239,26 @@ pub fn to_json(value: &impl Serialize) -> Vec<u8> {
     bytes
 }
 
-/// A list that is written as its client reads it, so that only one item is in memory.
-pub fn json_list(items: impl Stream<Item = Result<Vec<u8>>> + Send + 'static) -> Response {
-    let items = items.enumerate().map(|(place, item)| {
-        item.map(|item| [if place == 0 { &b""[..] } else { b"," }, &item].concat())
-    });
-    let bracket = |bracket: u8| stream::iter([Ok(vec![bracket])]);
-    json_body(Body::from_stream(bracket(b'[').chain(items).chain(bracket(b']'))))
+/// A list that is written as its client reads it, so that only one large item is in memory.
+pub fn json_list<E: Into<Refusal> + Send>(
+    items: impl Stream<Item = Result<Vec<u8>, E>> + Send + 'static,
+) -> Response {
+    /// A write for each small item would cost more than the item.
+    const CHUNK: usize = 64 << 10;
+    json_body(Body::from_stream(async_stream::stream! {
+        let mut chunk = b"[".to_vec();
+        for await (place, item) in items.enumerate() {
+            let item = match item {
+                Ok(item) => item,
+                Err(error) => return yield Err(error.into()),
+            };
+            chunk.extend((place > 0).then_some(b','));
+            chunk.extend(item);
+            if chunk.len() > CHUNK {
+                yield Ok(std::mem::take(&mut chunk));
+            }
+        }
+        chunk.push(b']');
+        yield Ok::<_, Refusal>(chunk);
+    }))
 }

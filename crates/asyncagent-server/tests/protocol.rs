@@ -266,3 +266,50 @@ async fn an_allowed_host_needs_no_key_and_the_page_is_there_only_if_asked_for() 
         assert_eq!(reply(served.get(path)).await.0, status, "{path}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn idle_and_slow_connections_are_closed() {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let address = listener.local_addr().unwrap();
+    tokio::spawn(
+        asyncagent_server::Api::new(asyncagent_asgi_local::Server::start().await).serve(listener),
+    );
+    for sent in [
+        "",
+        "GET /ok HTTP/1.1\r\n",
+        "GET /ok HTTP/1.1\r\n\r\n",
+        "POST /threads HTTP/1.1\r\ncontent-length: 9\r\n\r\n{",
+    ] {
+        let (mut stream, mut reply) =
+            (tokio::net::TcpStream::connect(address).await.unwrap(), String::new());
+        stream.write_all(sent.as_bytes()).await.unwrap();
+        stream.read_to_string(&mut reply).await.unwrap();
+        assert_eq!(
+            reply.contains("came slower than the limit"),
+            sent.starts_with("POST"),
+            "{reply}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_stream_has_one_state_for_all_the_results_of_a_reply() {
+    let served = serve().await;
+    served.server.register("caller", |run: RunContext| async move {
+        let reply = (0..30).fold(Message::ai(""), |reply, _| reply.with_call("tool", json!({})));
+        run.save(reply.clone()).await?;
+        for call in &reply.tool_calls {
+            run.save(Message::tool(call, "done")).await?;
+            tokio::task::yield_now().await;
+        }
+        run.save(Message::human("a notice")).await?;
+        Ok("the end")
+    });
+    let request = served.post("/runs/stream", with(say("hi"), json!({"assistant_id": "caller"})));
+    let events = request.send().await.unwrap().text().await.unwrap();
+    let states =
+        events.split("event: values\ndata: ").skip(1).map(|event| event.lines().next().unwrap());
+    let sizes: Vec<_> = states.map(|state| state.matches("\"content\"").count()).collect();
+    assert_eq!(sizes, [1, 2, 32, 34]);
+}

@@ -2,6 +2,10 @@
 
 #[cfg(all(feature = "postgres", feature = "sqlite"))]
 mod copy;
+#[cfg(any(feature = "postgres", feature = "sqlite"))]
+mod damage;
+#[cfg(any(feature = "postgres", feature = "sqlite"))]
+mod parts;
 #[cfg(feature = "postgres")]
 mod postgres;
 #[cfg(any(feature = "postgres", feature = "sqlite"))]

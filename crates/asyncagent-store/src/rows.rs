@@ -1,17 +1,7 @@
-//! What the SQL stores share: how values become columns, and errors become text.
+//! What the SQL stores share: how values become columns, and rows a page.
 
-use std::error::Error;
-
-use asyncagent_asgi_local::{ThreadQuery, ThreadStatus, store::StoreError};
+use asyncagent_asgi_local::{ThreadQuery, ThreadStatus};
 use asyncagent_core::Timestamp;
-use serde::de::DeserializeOwned;
-
-pub type Failure = Box<dyn Error + Send + Sync>;
-pub type Result<T, E = Failure> = std::result::Result<T, E>;
-
-pub fn failure(error: Failure) -> StoreError {
-    StoreError::new(asyncagent_core::error_chain(&*error))
-}
 
 pub fn nanoseconds(time: Timestamp) -> i64 {
     time.as_nanosecond().clamp(i64::MIN.into(), i64::MAX.into()) as i64
@@ -26,37 +16,46 @@ pub fn status_code(status: ThreadStatus) -> i64 {
     }
 }
 
-pub fn parse<T: DeserializeOwned>(json: &str) -> Result<T> {
-    let mut reader = serde_json::Deserializer::from_str(json);
-    // Whatever could be written must be readable, however it is nested.
-    reader.disable_recursion_limit();
-    Ok(T::deserialize(&mut reader)?)
-}
-
-/// Collects the rows that `keep` keeps, after skipping some of them, up to a limit.
-pub struct Page<T, Keep> {
+/// Collects matches, after skipping some of them, up to a limit.
+pub struct Page<T> {
     pub found: Vec<T>,
     skip: usize,
     limit: Option<usize>,
-    keep: Keep,
 }
 
-impl<T, Keep: FnMut(&T) -> bool> Page<T, Keep> {
-    pub fn new((skip, limit): (usize, Option<usize>), keep: Keep) -> Self {
-        Self { found: Vec::new(), skip, limit, keep }
+impl<T> Page<T> {
+    pub fn new(skip: usize, limit: Option<usize>) -> Self {
+        Self { found: Vec::new(), skip, limit }
+    }
+
+    /// A page that keeps nothing, for [`count`](Self::count).
+    pub fn counting() -> Self {
+        Self::new(usize::MAX, None)
+    }
+
+    pub fn count(&self) -> usize {
+        usize::MAX - self.skip
+    }
+
+    /// The clauses by which a statement can do the paging, if there is any, and it isn't a count.
+    #[cfg(feature = "postgres")]
+    pub fn leave_to_sql(&mut self) -> Option<String> {
+        let limit = self.limit?.min(i64::MAX as usize);
+        Some(format!(
+            " OFFSET {} LIMIT {limit}",
+            std::mem::take(&mut self.skip).min(i64::MAX as usize)
+        ))
     }
 
     pub fn is_full(&self) -> bool {
         Some(self.found.len()) == self.limit
     }
 
-    pub fn offer(&mut self, row: T) {
-        if self.is_full() || !(self.keep)(&row) {
-            return;
-        }
-        match self.skip {
-            0 => self.found.push(row),
-            _ => self.skip -= 1,
+    pub fn offer(&mut self, row: Option<T>) {
+        match (row, self.skip) {
+            (Some(row), 0) if !self.is_full() => self.found.push(row),
+            (Some(_), 1..) => self.skip -= 1,
+            _ => {}
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use asyncagent_asgi_local::{
-    store::{Store, conformance},
+    store::{StateQuery, Store, conformance},
     *,
 };
 use asyncagent_core::{Client, ClientError, Launch, Message, RunRequest, Status, Uuid, clock};
@@ -116,14 +116,14 @@ async fn a_copy_loses_nothing_and_its_work_goes_on() {
     assert_eq!([copy(&from, &to).await, copy(&from, &to).await], [Ok(121), Ok(0)]);
 
     for thread in from.search(&ThreadQuery::default()).await.unwrap() {
-        let (id, runs) = (&thread.id, RunQuery::on(&thread.id));
+        let (id, runs) = (thread.id(), RunQuery::on(thread.id()));
         assert_eq!(
             (to.thread(id).await, to.runs(&runs).await),
             (from.thread(id).await, from.runs(&runs).await)
         );
         assert_eq!(
-            (to.messages(id, 0..9).await, to.state(id).await),
-            (from.messages(id, 0..9).await, from.state(id).await)
+            (to.messages(id, 0..9).await, to.state(id, StateQuery::All).await),
+            (from.messages(id, 0..9).await, from.state(id, StateQuery::All).await)
         );
     }
     assert_eq!(to.take_webhooks(clock::now(), clock::now(), 9).await.unwrap().0.len(), 1);

@@ -105,6 +105,8 @@ async fn run(command: Command) -> Result<ExitCode> {
 
 fn main() -> ExitCode {
     let command = Command::parse();
+    // Each model call, and each client that waits or streams, holds a connection.
+    let _ = rlimit::increase_nofile_limit(65_536);
     let outcome = telemetry::start(matches!(command, Command::Chat(_))).and_then(|()| {
         let runtime = tokio::runtime::Runtime::new()?;
         let outcome = runtime.block_on(run(command));

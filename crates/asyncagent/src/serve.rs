@@ -80,25 +80,18 @@ pub async fn run(Options { listen, source }: Options) -> Result<()> {
     let api = Api::new(server.clone()).allow_private_webhooks(config.server.allow_private_webhooks);
     terminal::say(&format!("Serving {} on {}", server.graph_ids().join(", "), door.url()?));
     let serving = door.open(config.server.allow_origins.iter().fold(api, Api::allow_origin));
-    stop.await;
+    tokio::select! {
+    () = stop => {}
+    () = server.stopping() => {}
+    }
     server.shutdown().await;
     Ok(serving.await??)
 }
 
-/// Each client that waits or streams holds a connection, so the usual limits are too low.
 fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     #[cfg(unix)]
-    {
-        use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-        let limit = getrlimit(Resource::Nofile);
-        let wanted = limit.maximum.unwrap_or(u64::MAX).min(65_536);
-        let _ = setrlimit(
-            Resource::Nofile,
-            Rlimit { current: limit.current.map(|now| now.max(wanted)), ..limit },
-        );
-        socket.set_reuseaddr(true)?;
-    }
+    socket.set_reuseaddr(true)?;
     socket.bind(address)?;
     socket.listen(4096)
 }

@@ -96,3 +96,16 @@ async fn a_command_does_not_outlive_a_kill_and_is_not_run_again() {
     until_gone(&project, &ids).await;
     assert_says(&project.serve().await.api.outcome(&run).await, "interrupted by a restart");
 }
+
+#[tokio::test]
+async fn a_command_that_a_kill_cut_off_fails_before_the_queued_one_takes_its_slot() {
+    let project = Project::new(
+        "[agents.one]\ncommand = ['sh', '-c', 'echo working >&2; sleep 600']\nmax_concurrent = 1",
+    );
+    let mut served = project.serve().await;
+    let (dead, queued) = (served.api.start("one", "a").await, served.api.start("one", "b").await);
+    served.child.kill().await.unwrap();
+    let served = project.serve().await;
+    assert_says(&served.api.outcome(&dead).await, "interrupted by a restart");
+    eventually(async || (served.api.get(&queued).await["status"] == "running").then_some(())).await;
+}

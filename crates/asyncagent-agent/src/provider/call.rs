@@ -3,6 +3,7 @@
 
 use std::{pin::pin, time::Duration};
 
+use asyncagent_asgi_local::open_files;
 use asyncagent_core::Message;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -34,10 +35,15 @@ pub async fn reply(provider: &Provider, request: ModelRequest<'_>) -> Result<Mes
     let (mut pauses, mut garbled) = (fault::pauses(), 0);
     loop {
         let pass = patience.enter(&gate).await?;
+        let socket = match request.attended {
+            true => open_files::reserve_for_a_person().await,
+            false => open_files::reserve(1).await,
+        };
         let fault = match exchange.once(&view, &pass).await {
             Ok(reply) => return Ok(reply),
             Err(fault) => fault,
         };
+        drop(socket);
         let own_pause = match fault.kind {
             Kind::Throttled => {
                 pass.refused(&fault);

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use asyncagent_asgi_local::open_files;
 use asyncagent_core::{error_chain, is_loopback};
 use bytes::Bytes;
 use parking_lot::Mutex;
@@ -31,6 +32,7 @@ impl Pool {
         // A key in a provider's own header would follow a redirect to any host.
         let mut builder = reqwest::Client::builder()
             .redirect(redirect::Policy::none())
+            .pool_max_idle_per_host(open_files::for_clients() / 16)
             .connect_timeout(Duration::from_secs(15));
         if Url::parse(url).is_ok_and(|url| url.host_str().is_some_and(is_loopback)) {
             builder = builder.no_proxy();

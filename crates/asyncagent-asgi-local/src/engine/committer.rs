@@ -6,6 +6,7 @@
 use std::sync::{Arc, Weak, atomic::Ordering};
 
 use asyncagent_core::{ThreadId, clock};
+use futures::TryFutureExt;
 use tokio::sync::{mpsc, oneshot};
 
 use super::{Engine, hosted::Offer, outlast_store, report, worker};
@@ -86,9 +87,22 @@ fn follow_up(
         (Err(ServerError::Store(error)), Some(offer)) if error.in_doubt => {
             take_back(engine, thread_id.clone(), offer.owner)
         }
+        (Err(ServerError::Damaged(_)), _) => give_up_if_damaged(engine, thread_id.clone()),
         _ => {}
     }
     outcome
+}
+
+/// No write can end the run of a thread that can't be read, so its watchers are told to look.
+fn give_up_if_damaged(engine: &Arc<Engine>, thread_id: ThreadId) {
+    let engine = engine.clone();
+    tokio::spawn(async move {
+        let read = outlast_store(|| engine.store.thread(&thread_id).err_into()).await;
+        if let Err(ServerError::Damaged(_)) = read {
+            engine.worker(&thread_id).iter().for_each(|worker| worker.stop.cancel());
+            engine.events.publish_gap();
+        }
+    });
 }
 
 /// A claim that may have been stored has no worker, and nobody else would take it from a live node.
@@ -113,8 +127,8 @@ fn carry_out(engine: &Arc<Engine>, thread_id: &ThreadId, change: &Change, offer:
         _ => {
             if let Some(worker) = engine.worker(thread_id) {
                 worker.stop_unless_owned_by(owner);
-                if owner == Some(worker.owner) {
-                    *worker.run.lock() = thread.and_then(|thread| thread.current.clone());
+                if let Some(thread) = thread.filter(|_| owner == Some(worker.owner)) {
+                    *worker.thread.lock() = thread.clone();
                 }
             }
         }
@@ -129,7 +143,7 @@ fn carry_out(engine: &Arc<Engine>, thread_id: &ThreadId, change: &Change, offer:
     if let Some((graph_id, need)) = thread.and_then(|thread| thread.unmet_need())
         && let Ok(hosted) = engine.graph(graph_id)
     {
-        hosted.queued.fetch_add(usize::from(need == Need::Run), Ordering::Relaxed);
+        hosted.queued.fetch_add(usize::from(Need::Run.covers().contains(&need)), Ordering::Relaxed);
         hosted.look_for(engine, need);
     }
     if let Some(due) = engine.webhooks_due.as_ref().filter(|_| !change.webhooks.is_empty()) {

@@ -29,6 +29,9 @@ pub async fn dispatch_forever(engine: Weak<Engine>, wanted: Arc<Notify>) {
         for hosted in &graphs {
             for need in [Need::Run, Need::Standby] {
                 if let Err(error) = dispatch(&engine, hosted, need).await {
+                    if let ServerError::Damaged(_) = error {
+                        return tracing::error!(%error, "the store has failed");
+                    }
                     tracing::warn!(%error, "queued work can't be started yet");
                     tokio::time::sleep(Duration::from_millis(250)).await;
                     hosted.look_for_work(&engine);
@@ -55,13 +58,13 @@ async fn dispatch(
     let threads = engine.store.unclaimed(&hosted.id, need, room).await?;
     let claims: Vec<_> = threads
         .iter()
-        .map_while(|thread| {
+        .map_while(|thread_id| {
             let offer = match need {
                 Need::Standby => hosted.offer(engine, None),
                 _ => hosted.try_offer(engine)?,
             };
             let op = Op::Claim { worker: offer.owner, graph_id: hosted.id.clone(), need };
-            Some(engine.submit(&thread.id, op, Some(offer)))
+            Some(engine.submit(thread_id, op, Some(offer)))
         })
         .collect();
 

@@ -9,7 +9,7 @@ use asyncagent_core::ThreadId;
 
 use super::{Engine, outlast_store};
 use crate::{
-    ServerError, Thread, ThreadQuery,
+    Server, ServerError, Thread, ThreadQuery,
     store::{ForeignChanges, Store},
 };
 
@@ -58,14 +58,15 @@ async fn check_workers_after_commit(engine: Arc<Engine>, changes: ForeignChanges
 
 /// Reads the threads, stops the workers that no longer own theirs, and tells subscribers.
 async fn check_workers(
-    engine: &Engine,
+    engine: &Arc<Engine>,
     thread_ids: &[ThreadId],
 ) -> Result<HashMap<ThreadId, Arc<Thread>>, ServerError> {
     // Workers are picked before the read, so that a newer one isn't judged by old news.
     let workers: Vec<_> =
         thread_ids.iter().filter_map(|id| Some((id, engine.worker(id)?))).collect();
+    let server = Server { engine: engine.clone() };
     let query = ThreadQuery { ids: Some(thread_ids.to_vec()), ..ThreadQuery::default() };
-    let threads = outlast_store(|| async { Ok(engine.store.search(&query).await?) }).await?;
+    let threads = outlast_store(|| server.search(&query)).await?;
     let threads: HashMap<_, _> =
         threads.into_iter().map(|thread| (thread.id.clone(), thread)).collect();
     for (thread_id, worker) in workers {
@@ -78,7 +79,7 @@ async fn check_workers(
         let runs = thread.iter().flat_map(|thread| thread.last.iter().chain(&thread.current));
         engine.events.publish(thread_id, thread, runs, || {});
     }
-    // A deleted thread leaves no run to name.
+    // A deleted or damaged thread leaves no run to name.
     if thread_ids.iter().any(|id| !threads.contains_key(id)) {
         engine.events.publish_gap();
     }

@@ -16,8 +16,9 @@ pub mod worker;
 
 use std::{
     collections::HashMap,
+    panic::AssertUnwindSafe,
     sync::{
-        Arc, Weak,
+        Arc, OnceLock, Weak,
         atomic::{AtomicU64, Ordering},
     },
     time::Duration,
@@ -25,6 +26,7 @@ use std::{
 
 use asyncagent_core::{RunId, ThreadId, TraceHeaders};
 use backon::{ExponentialBuilder, Retryable};
+use futures::FutureExt;
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::{Notify, Semaphore, mpsc};
 use tokio_util::sync::CancellationToken;
@@ -32,7 +34,7 @@ use tokio_util::sync::CancellationToken;
 use self::{causes::Causes, committer::Request, events::Events, hosted::Hosted, worker::Worker};
 use crate::{
     Run, ServerError,
-    store::{Owner, Store},
+    store::{Owner, Store, StoreError},
 };
 
 pub type SpanHook = dyn Fn(&tracing::Span, &TraceHeaders) -> TraceHeaders + Send + Sync;
@@ -61,6 +63,8 @@ pub struct Engine {
     pub draining: CancellationToken,
     /// Cancelled when nothing more may be written.
     pub stopped: CancellationToken,
+    /// The background loop that died, if one has.
+    pub failed: OnceLock<&'static str>,
     pub epochs: AtomicU64,
 }
 
@@ -91,16 +95,31 @@ impl Engine {
     /// not be known yet, but its subscribers are then about to be told.
     pub fn running_here(&self, thread_id: &ThreadId, id: &RunId) -> Option<Arc<Run>> {
         let worker = self.worker(thread_id).filter(|worker| !worker.stop.is_cancelled())?;
-        worker.run.lock().clone().filter(|run| run.id == *id)
+        worker.thread.lock().current.clone().filter(|run| run.id == *id)
     }
 
-    /// Runs a background loop until the engine drains. A loop that holds the engine only while it
-    /// works lets a forgotten server be freed.
-    pub fn spawn_loop<F>(self: &Arc<Self>, body: impl FnOnce(Weak<Self>) -> F)
-    where
-        F: Future<Output: Send> + Send + 'static,
+    /// Runs a background loop until the token is cancelled. A loop that holds the engine only while
+    /// it works lets a forgotten server be freed. If it ends sooner, the engine takes no more work.
+    pub fn spawn_loop<F>(
+        self: &Arc<Self>,
+        name: &'static str,
+        until: &CancellationToken,
+        body: impl FnOnce(Weak<Self>) -> F,
+    ) where
+        F: Future<Output = ()> + Send + 'static,
     {
-        tokio::spawn(self.draining.clone().run_until_cancelled_owned(body(Arc::downgrade(self))));
+        let (engine, work) = (Arc::downgrade(self), AssertUnwindSafe(body(Arc::downgrade(self))));
+        let work = until.clone().run_until_cancelled_owned(work.catch_unwind());
+        tokio::spawn(async move {
+            work.await;
+            if let Some(engine) = engine.upgrade().filter(|engine| !engine.draining.is_cancelled())
+            {
+                tracing::error!("the engine's {name} has died, so this server takes no more work");
+                engine.failed.get_or_init(|| name);
+                engine.draining.cancel();
+                engine.events.publish_gap();
+            }
+        });
     }
 }
 
@@ -109,6 +128,11 @@ impl Drop for Engine {
         self.draining.cancel();
         self.stopped.cancel();
     }
+}
+
+/// For a caller that passes over what can't be read. The store has logged it.
+pub fn unless_damaged<T>(read: Result<Option<T>, StoreError>) -> Result<Option<T>, ServerError> {
+    read.or_else(|error| if error.is_lasting { Ok(None) } else { Err(error.into()) })
 }
 
 /// Repeats a call for as long as the store fails. Workers have no caller to hand the error to,

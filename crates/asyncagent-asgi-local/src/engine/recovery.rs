@@ -17,24 +17,24 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{Engine, outlast_store};
+use super::{Engine, outlast_store, unless_damaged};
 use crate::{
-    ServerError, Thread,
-    store::{Exit, Need, NodeId, Op},
+    ServerError,
+    store::{Abandoned, Exit, Need, NodeId, Op},
 };
 
 /// Releases the threads of nodes that are gone.
 pub async fn release_abandoned(engine: &Arc<Engine>) -> Result<(), ServerError> {
-    let threads = engine.store.abandoned().await?;
-    let claims = || threads.iter().filter_map(|thread| Some((thread, thread.claim?.owner)));
-    let is_suspect = |thread: &Thread| matches!(thread.need(), Some((_, Need::Suspect)));
-    let mut suspects = HashMap::<NodeId, usize>::new();
-    for (thread, owner) in claims() {
-        *suspects.entry(owner.node).or_default() += usize::from(is_suspect(thread));
+    let (threads, mut suspects) =
+        (engine.store.abandoned().await?, HashMap::<NodeId, usize>::new());
+    for owner in threads.iter().filter_map(|thread| thread.owner.filter(|_| thread.is_suspect)) {
+        *suspects.entry(owner.node).or_default() += 1;
     }
-    let releases = claims().map(|(thread, owner)| {
-        let exit = Exit::Crash { prime_suspect: is_suspect(thread) && suspects[&owner.node] == 1 };
-        engine.submit(&thread.id, Op::Release { owner, exit }, None)
+    let releases = threads.iter().map(|Abandoned { thread_id, owner, is_suspect }| {
+        // Any write has the store set aside one that can't be read.
+        let owner = owner.unwrap_or_else(|| engine.new_owner());
+        let exit = Exit::Crash { prime_suspect: *is_suspect && suspects[&owner.node] == 1 };
+        engine.submit(thread_id, Op::Release { owner, exit }, None)
     });
     for outcome in join_all(releases).await {
         // Any other refusal means that another node got there first.
@@ -59,9 +59,10 @@ async fn start_in_turn(engine: &Arc<Engine>) -> Result<(), ServerError> {
     let graphs: Vec<_> = engine.graphs.read().values().cloned().collect();
     let mut suspects = Vec::new();
     for hosted in &graphs {
-        let threads = engine.store.unclaimed(&hosted.id, Need::Suspect, usize::MAX).await?;
-        suspects
-            .extend(threads.iter().filter_map(|thread| Some((thread.current.clone()?, hosted))));
+        for id in engine.store.unclaimed(&hosted.id, Need::Suspect, usize::MAX).await? {
+            let thread = unless_damaged(engine.store.thread(&id).await)?;
+            suspects.extend(thread.and_then(|thread| Some((thread.current.clone()?, hosted))));
+        }
     }
     suspects.sort_by_key(|(run, _)| Reverse((run.crashes, run.updated_at)));
     // The trial doubles with each crash, so that it ends up longer than the culprit takes.
@@ -94,8 +95,12 @@ pub async fn sweep_forever(engine: Weak<Engine>, interval: Duration) {
     loop {
         sleep(interval).await;
         let Some(engine) = engine.upgrade() else { return };
-        if let Err(error) = release_abandoned(&engine).await {
-            tracing::warn!(%error, "abandoned work can't be taken over yet");
+        match release_abandoned(&engine).await {
+            Ok(()) => {}
+            Err(error @ ServerError::Damaged(_)) => {
+                return tracing::error!(%error, "the store has failed");
+            }
+            Err(error) => tracing::warn!(%error, "abandoned work can't be taken over yet"),
         }
     }
 }

@@ -15,7 +15,7 @@ use tokio::{
 };
 
 use super::{Engine, outlast_store};
-use crate::{Run, ServerError, assistant_id, langgraph_status, store::Delivery};
+use crate::{Run, ServerError, assistant_id, langgraph_status, open_files, store::Delivery};
 
 /// How many calls may be under way at once.
 const IN_FLIGHT: usize = 1024;
@@ -81,14 +81,22 @@ async fn attempt(
     };
     let mut retry_at = None;
     if let Some(webhook) = run.settings.webhook.clone() {
-        let body = payload(&engine, &id, &run).await?;
+        let body = match payload(&engine, &id, &run).await {
+            Err(error @ ServerError::Damaged(_)) => {
+                tracing::error!(thread_id = %run.thread_id, run_id = %run.id, %error, "a webhook is given up");
+                return Ok(engine.store.settle_webhook(&id, None).await?);
+            }
+            body => body?,
+        };
         let call = WebhookCall {
             id: id.clone(),
             url: webhook.url,
             allow_private: webhook.allow_private,
             body,
         };
+        let socket = open_files::reserve(1).await;
         let sent = sender.send(call).await;
+        drop(socket);
         if sent.is_err() {
             metrics::counter!("asyncagent_webhook_failures_total", "graph" => run.graph_id.clone())
                 .increment(1);

@@ -1,6 +1,7 @@
 //! One claim on one thread: a run of its graph, or a standby.
 
 use std::{
+    any::Any,
     panic::AssertUnwindSafe,
     sync::{Arc, atomic::AtomicBool},
     time::Duration,
@@ -52,8 +53,8 @@ impl Draft {
 pub struct Worker {
     pub owner: Owner,
     pub run_id: Option<RunId>,
-    /// Its run, as of its last write.
-    pub run: Mutex<Option<Arc<Run>>>,
+    /// Its thread, as of the last write here. While this holds its large values, no store reads them again.
+    pub thread: Mutex<Arc<Thread>>,
     pub hosted: Arc<Hosted>,
     pub slot: Mutex<Option<Slot>>,
     pub draft: Mutex<Option<Draft>>,
@@ -92,7 +93,7 @@ pub fn spawn(engine: &Arc<Engine>, thread: Arc<Thread>, appended: &[Message], of
         trace: hook.map(|(hook, run)| Box::new(hook(&span, &run.settings.trace))),
         owner: offer.owner,
         run_id: thread.current.as_ref().map(|run| run.id.clone()),
-        run: Mutex::new(thread.current.clone()),
+        thread: Mutex::new(thread.clone()),
         hosted: offer.hosted,
         slot: Mutex::new(offer.slot),
         draft: Mutex::default(),
@@ -109,7 +110,9 @@ pub fn spawn(engine: &Arc<Engine>, thread: Arc<Thread>, appended: &[Message], of
 
     thread.current.iter().for_each(|run| report::started(&thread, run));
     // A thread's first run has its whole conversation at hand.
-    let messages = (appended.len() == thread.message_count).then(|| appended.to_vec());
+    let is_at_hand =
+        appended.len() == thread.message_count && !thread.has_state && thread.run_count == 1;
+    let messages = is_at_hand.then(|| appended.to_vec());
     let (runtime, engine) = (&engine.runtime, engine.clone());
     let life = async move {
         if let Some(previous) = previous {
@@ -157,7 +160,13 @@ async fn work(
             return Ok(());
         }
     }
-    let context = RunContext::load(engine, worker, thread, messages).await?;
+    let context = match messages {
+        Some(messages) => RunContext::new(engine, worker, thread, messages)?,
+        None => match Box::pin(load(engine, worker, thread)).await? {
+            Some(context) => context,
+            None => return Ok(()),
+        },
+    };
     let Some(run) = &thread.current else {
         return Box::pin(stand_by(engine, worker, thread, context)).await;
     };
@@ -167,6 +176,41 @@ async fn work(
     if engine.draining.is_cancelled() {
         return Err(ServerError::Stopped);
     }
+    match finish(engine, worker, thread, ending).await {
+        // Its last step may be what can't be stored.
+        Err(ServerError::Damaged(why)) => {
+            Box::pin(finish(engine, worker, thread, Ending::Error(why))).await
+        }
+        finished => finished,
+    }
+}
+
+/// `None` if something that the graph needs can't be read. Its run fails, and it isn't woken again.
+async fn load(
+    engine: &Arc<Engine>,
+    worker: &Arc<Worker>,
+    thread: &Arc<Thread>,
+) -> Result<Option<RunContext>, ServerError> {
+    let bare = RunContext::new(engine, worker, thread, Vec::new())?;
+    let loaded = AssertUnwindSafe(bare.load()).catch_unwind().await;
+    let why = match loaded {
+        Ok(Err(ServerError::Damaged(why))) => why,
+        Ok(loaded) => return loaded.map(Some),
+        Err(panic) => panicked(&*panic),
+    };
+    bare.save(Step::default().with_standby(false)).await?;
+    if thread.current.is_some() {
+        finish(engine, worker, thread, Ending::Error(why)).await?;
+    }
+    Ok(None)
+}
+
+async fn finish(
+    engine: &Arc<Engine>,
+    worker: &Worker,
+    thread: &Thread,
+    ending: Ending,
+) -> Result<(), ServerError> {
     report::ending(&ending);
     let is_cut_short = matches!(ending, Ending::Error(_) | Ending::Timeout);
     let draft = || is_cut_short.then(|| worker.draft_of_run()).flatten();
@@ -203,13 +247,13 @@ async fn stand_by(
     if thread.last.as_ref().is_some_and(|run| run.steps == 0 && run.input.is_empty()) {
         sleep(Duration::from_secs(1)).await;
     }
-    let outcome =
-        without_panic(async { worker.hosted.graph.stand_by(context.clone()).await }).await;
+    let writer = context.unloaded();
+    let outcome = without_panic(async { worker.hosted.graph.stand_by(context).await }).await;
     if let Err(error) = &outcome {
         tracing::error!(thread_id = %thread.id, %error, "the graph failed while standing by");
     }
     if !matches!(outcome, Ok(Standby::Wake)) {
-        return context.save(Step::default().with_standby(false)).await;
+        return writer.save(Step::default().with_standby(false)).boxed().await;
     }
     let wake = || {
         let offer = worker.hosted.try_offer_in_turn(engine);
@@ -220,17 +264,22 @@ async fn stand_by(
             offer,
         )
     };
-    outlast_store(wake).await.map(drop)
+    Box::pin(outlast_store(wake)).await.map(drop)
 }
 
 async fn without_panic<T>(
     work: impl Future<Output = Result<T, GraphError>>,
 ) -> Result<T, GraphError> {
-    AssertUnwindSafe(work).catch_unwind().await.unwrap_or_else(|panic| {
-        let text = panic
-            .downcast_ref::<String>()
-            .map(String::as_str)
-            .or(panic.downcast_ref::<&str>().copied());
-        Err(format!("the graph panicked: {}", text.unwrap_or("(no message)")).into())
-    })
+    AssertUnwindSafe(work)
+        .catch_unwind()
+        .await
+        .unwrap_or_else(|panic| Err(panicked(&*panic).into()))
+}
+
+fn panicked(panic: &(dyn Any + Send)) -> String {
+    let text = panic
+        .downcast_ref::<String>()
+        .map(String::as_str)
+        .or(panic.downcast_ref::<&str>().copied());
+    format!("the graph panicked: {}", text.unwrap_or("(no message)"))
 }

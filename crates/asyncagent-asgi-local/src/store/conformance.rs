@@ -9,10 +9,10 @@ use asyncagent_core::{
 use serde_json::{Value, json};
 
 pub use super::model::check_against_model;
-use super::{Change, Ending, Need, Op, Owner, Store};
+use super::{Change, Ending, Exit, Found, Need, Op, Owner, StateQuery, Store};
 use crate::{
-    GraphError, NewRun, RunContext, RunQuery, Server, ServerError, SortBy, Step, ThreadQuery,
-    ThreadStatus, Webhook,
+    GraphError, Letter, NewRun, RunContext, RunQuery, Server, ServerError, Shelf, SortBy,
+    StateWrite, Step, ThreadQuery, ThreadStatus, Webhook,
 };
 
 /// The graph that the client conformance suite needs.
@@ -35,6 +35,9 @@ pub async fn check_store<S: Store>(mut open: impl AsyncFnMut() -> S) {
     let store = open().await;
     searches_filter_sort_and_page(&store).await;
     contents_come_back_unchanged(&store).await;
+    large_values_come_back_whole(&store).await;
+    shelved_state_is_read_only_when_asked_for(&store).await;
+    runs_are_listed_newest_first(&store).await;
     a_batch_is_decided_in_order(&store).await;
     let left_running = claims_are_exclusive_and_found_in_order(&store).await;
     webhooks_are_leased_until_settled(&store).await;
@@ -44,7 +47,7 @@ pub async fn check_store<S: Store>(mut open: impl AsyncFnMut() -> S) {
 
     let store = open().await;
     let abandoned = store.abandoned().await.unwrap();
-    assert!(abandoned.iter().any(|thread| thread.id == left_running));
+    assert!(abandoned.iter().any(|thread| thread.thread_id == left_running));
     let server = Server::builder().store(store).start().await.unwrap();
     server.register("worker", behave);
     Suite::new(&server.client(), "worker").with_answer().with_find().with_search().run().await;
@@ -111,7 +114,7 @@ async fn searches_filter_sort_and_page(store: &impl Store) {
         (ThreadQuery { updated_before: Some(Timestamp::UNIX_EPOCH), ..all() }, vec![]),
     ] {
         let found: Vec<_> =
-            store.search(&query).await.unwrap().iter().map(|thread| thread.id.clone()).collect();
+            store.search(&query).await.unwrap().iter().map(|thread| thread.id().clone()).collect();
         assert_eq!(
             found,
             expected.iter().map(|&n: &usize| ids[n].clone()).collect::<Vec<_>>(),
@@ -156,15 +159,103 @@ async fn contents_come_back_unchanged(store: &impl Store) {
         [Message::human(odd), Message::ai(odd)]
     );
     assert_eq!(store.messages(&id, 1..2).await.unwrap(), [Message::ai(odd)]);
-    assert_eq!(json!(store.state(&id).await.unwrap()), json!({"k": {odd: odd, "deep": deep}}));
+    assert_eq!(
+        json!(store.state(&id, StateQuery::All).await.unwrap()),
+        json!({"k": {odd: odd, "deep": deep}})
+    );
     assert_eq!(store.run(None, &run.id).await.unwrap().unwrap().status, Status::Success);
     assert_eq!(store.run(Some(&"other".into()), &run.id).await.unwrap(), None);
 
     apply(store, &id, Op::DeleteThread { idle_before: None }).await;
     apply(store, &id, Op::CreateThread { metadata: JsonMap::new(), exists_ok: false }).await;
     assert_eq!(store.messages(&id, 0..9).await.unwrap(), []);
-    assert_eq!(store.state(&id).await.unwrap(), JsonMap::new());
+    assert_eq!(store.state(&id, StateQuery::All).await.unwrap(), JsonMap::new());
     assert_eq!(store.runs(&RunQuery::on(&id)).await.unwrap(), []);
+}
+
+async fn large_values_come_back_whole(store: &impl Store) {
+    let (id, owner) = (ThreadId::from("large"), Owner { node: store.node(), epoch: 0 });
+    let large = |what: &str| object(json!({"what": what, "padding": "\0é".repeat(10_000)}));
+    let mut run = NewRun::new("large", [Message::human("hi")]);
+    (run.new_thread, run.settings.metadata) = (Some(large("thread")), large("run"));
+    run.settings.context = large("context").into();
+    let queued = NewRun::new("large", [Message::human("queued ".repeat(10_000))]);
+    let ask =
+        || Op::Finish { owner, ending: Ending::Question(large("question").into()), draft: None };
+    let ops = [
+        create(run, Some(owner)),
+        ask(),
+        create(NewRun::answering("large", large("answer")), Some(owner)),
+        create(queued, None),
+        Op::PatchThread { metadata: object(json!({"what": "patched"})) },
+        Op::Save { owner, write: 1, step: "step".into() },
+        ask(),
+    ];
+    for op in ops {
+        // As text, so that no value is at hand when it is read again.
+        let written = json!(apply(store, &id, op).await.thread).to_string();
+        let read = json!(store.thread(&id).await.unwrap()).to_string();
+        assert!(read == written);
+    }
+    assert_eq!(store.messages(&id, 2..3).await.unwrap()[0].text().len(), 70_000);
+    let Letter::Answer { value, .. } = store.inbox(&id, 0..9).await.unwrap().remove(0);
+    assert!(value == Value::from(large("answer")));
+
+    let threads =
+        ThreadQuery { metadata: object(json!({"what": "patched"})), ..ThreadQuery::default() };
+    assert_eq!(store.search(&threads).await.unwrap()[0].id(), &id);
+    let runs = RunQuery { metadata: object(json!({"what": "run"})), ..RunQuery::default() };
+    let first = match store.runs(&runs).await.unwrap().remove(0) {
+        Found::Whole(run) => run,
+        Found::Named((thread, run)) => store.run(Some(&thread), &run).await.unwrap().unwrap(),
+    };
+    assert!(*first.settings.context == large("context"));
+    assert!(first.question.as_ref().unwrap().value == Value::from(large("question")));
+    apply(store, &id, Op::DeleteThread { idle_before: None }).await;
+    assert_eq!(store.inbox(&id, 0..9).await.unwrap(), []);
+}
+
+async fn shelved_state_is_read_only_when_asked_for(store: &impl Store) {
+    let id = ThreadId::from("shelves");
+    apply(store, &id, Op::CreateThread { metadata: JsonMap::new(), exists_ok: false }).await;
+    let writes = [
+        (1, Some("a")),
+        (3, Some("a")),
+        (2, Some("a")),
+        (4, Some("a")),
+        (4, Some("b")),
+        (5, Some("a")),
+        (5, None),
+    ];
+    for (place, label) in writes {
+        let shelf = label.map(|label| Shelf { label: label.into(), place });
+        let write =
+            StateWrite { key: "k".into(), entry: place.to_string(), value: place.into(), shelf };
+        apply(store, &id, Op::Append { step: Step { state: vec![write], ..Step::default() } })
+            .await;
+    }
+    let state = async |query| json!(store.state(&id, query).await.unwrap());
+    assert_eq!(state(StateQuery::Unshelved).await, json!({"k": {"5": 5}}));
+    let named = StateQuery::Named("k".into(), ["1", "5", "9"].map(String::from).into());
+    assert_eq!(state(named).await, json!({"k": {"1": 1, "5": 5}}));
+    assert_eq!(state(StateQuery::All).await["k"].as_object().unwrap().len(), 5);
+    assert_eq!(store.shelf(&id, "k", "a", 2).await, Ok((vec![json!(3), json!(2)], 3)));
+    assert_eq!(store.shelf(&id, "other", "a", 2).await, Ok((Vec::new(), 0)));
+}
+
+async fn runs_are_listed_newest_first(store: &impl Store) {
+    let runs = [("listed-1", "m"), ("listed-2", "z"), ("listed-1", "a"), ("listed-2", "k")];
+    for (thread, id) in runs {
+        let mut run = NewRun::new("listed", [Message::human("hi")]);
+        run.id = Some(id.into());
+        apply(store, &thread.into(), create(run, None)).await;
+    }
+    let id = |found| match found {
+        Found::<crate::Run, _>::Whole(run) => run.id.to_string(),
+        Found::Named((_, id)) => RunId::to_string(&id),
+    };
+    let latest = store.runs(&RunQuery { limit: Some(4), ..RunQuery::default() }).await.unwrap();
+    assert_eq!(latest.into_iter().map(id).collect::<Vec<_>>(), ["k", "a", "z", "m"]);
 }
 
 async fn a_batch_is_decided_in_order(store: &impl Store) {
@@ -189,15 +280,7 @@ async fn claims_are_exclusive_and_found_in_order(store: &impl Store) -> ThreadId
     for id in &ids {
         apply(store, id, create(NewRun::new("queued", [Message::human("hi")]), None)).await;
     }
-    let unclaimed = async || {
-        store
-            .unclaimed("queued", Need::Run, 2)
-            .await
-            .unwrap()
-            .iter()
-            .map(|thread| thread.id.clone())
-            .collect::<Vec<_>>()
-    };
+    let unclaimed = async || store.unclaimed("queued", Need::Run, 2).await.unwrap();
     assert_eq!(unclaimed().await, ids[..2]);
     assert_eq!(store.count_queued("queued").await, Ok(ids.len()));
     let claim = |epoch| Op::Claim {
@@ -208,6 +291,11 @@ async fn claims_are_exclusive_and_found_in_order(store: &impl Store) -> ThreadId
     assert!(apply(store, &ids[0], claim(1)).await.dirty);
     assert!(!apply(store, &ids[0], claim(2)).await.dirty);
     assert_eq!(unclaimed().await, ids[1..]);
+    let owner = Owner { node: store.node(), epoch: 1 };
+    apply(store, &ids[0], Op::Release { owner, exit: Exit::Orderly }).await;
+    assert_eq!(unclaimed().await, ids[..2], "a run that has begun goes first");
+    assert_eq!(store.count_queued("queued").await, Ok(ids.len()));
+    assert!(apply(store, &ids[0], claim(1)).await.dirty);
 
     let save = |epoch| {
         (

@@ -8,8 +8,13 @@ use async_trait::async_trait;
 use asyncagent_core::{JsonMap, Message, RunId, ThreadId, Timestamp};
 use parking_lot::RwLock;
 
-use super::{Change, Delivery, Facts, Immediate, Need, NodeId, Op, Store, StoreError, decide};
-use crate::{Run, RunQuery, ServerError, Thread, ThreadQuery};
+use serde_json::Value;
+
+use super::{
+    Abandoned, Change, Delivery, Facts, Found, FoundRun, Immediate, Need, NodeId, Op, StateQuery,
+    Store, StoreError, decide, state::State,
+};
+use crate::{Letter, Run, RunQuery, ServerError, Thread, ThreadQuery};
 
 /// Keeps threads until they are deleted or the process ends.
 #[derive(Clone)]
@@ -36,7 +41,8 @@ struct Entry {
     /// Ordered by number.
     runs: Vec<Arc<Run>>,
     messages: Vec<Message>,
-    state: JsonMap,
+    inbox: Vec<Letter>,
+    state: Option<Box<State>>,
 }
 
 impl MemoryStore {
@@ -68,6 +74,10 @@ impl Default for MemoryStore {
     }
 }
 
+fn slice<T: Clone>(items: &[T], range: Range<usize>) -> Vec<T> {
+    items.get(range.start..range.end.min(items.len())).unwrap_or_default().to_vec()
+}
+
 impl Entry {
     fn run(&self, id: &RunId) -> Option<Arc<Run>> {
         self.runs.iter().rfind(|run| run.id == *id).cloned()
@@ -81,8 +91,11 @@ impl Entry {
         }
         self.messages.extend_from_slice(&change.messages);
         for write in &change.state {
-            self.state.entry(&write.key).or_insert_with(|| JsonMap::new().into())[&write.entry] =
-                write.value.clone();
+            self.state.get_or_insert_default().write(write.clone());
+        }
+        for (position, letter) in &change.inbox {
+            self.inbox.truncate(*position);
+            self.inbox.push(letter.clone());
         }
         for run in &change.runs {
             match self.runs.binary_search_by_key(&run.number, |known| known.number) {
@@ -107,6 +120,7 @@ impl Data {
                 .wants_root(before.as_deref())
                 .and_then(|root| self.live_under_root.get(root))
                 .map_or(0, |n| *n),
+            damage: None,
         };
         let change = decide(&id, facts, op, now)?;
         if !change.dirty {
@@ -124,7 +138,8 @@ impl Data {
             thread: thread.clone(),
             runs: Vec::new(),
             messages: Vec::new(),
-            state: JsonMap::new(),
+            inbox: Vec::new(),
+            state: None,
         });
         entry.thread = thread.clone();
         entry.write(&change);
@@ -180,8 +195,11 @@ impl Data {
     }
 
     fn unclaimed(&self, graph_id: &str, need: Need) -> impl Iterator<Item = &ThreadId> {
-        let from = self.unclaimed.range((graph_id.into(), need, Timestamp::MIN, "".into())..);
-        from.take_while(move |entry| (&*entry.0, entry.1) == (graph_id, need)).map(|(.., id)| id)
+        let first = (graph_id.into(), *need.covers().start(), Timestamp::MIN, "".into());
+        self.unclaimed
+            .range(first..)
+            .take_while(move |entry| *entry.0 == *graph_id && entry.1 <= need)
+            .map(|(.., id)| id)
     }
 
     fn candidates(&self, query: &ThreadQuery) -> Vec<Arc<Thread>> {
@@ -242,7 +260,7 @@ impl Store for MemoryStore {
         })
     }
 
-    async fn runs(&self, query: &RunQuery) -> Result<Vec<Arc<Run>>, StoreError> {
+    async fn runs(&self, query: &RunQuery) -> Result<Vec<FoundRun>, StoreError> {
         let mut runs = match &query.thread_id {
             Some(thread) => self.read(thread, |entry| entry.runs.clone()).unwrap_or_default(),
             None => {
@@ -253,7 +271,11 @@ impl Store for MemoryStore {
             runs.sort_by_key(|run| (run.created_at, run.number, run.id.clone()));
         }
         let matches = runs.into_iter().rev().filter(|run| query.matches(run));
-        Ok(matches.skip(query.offset).take(query.limit.unwrap_or(usize::MAX)).collect())
+        Ok(matches
+            .skip(query.offset)
+            .take(query.limit.unwrap_or(usize::MAX))
+            .map(Found::Whole)
+            .collect())
     }
 
     async fn messages(
@@ -261,19 +283,34 @@ impl Store for MemoryStore {
         id: &ThreadId,
         range: Range<usize>,
     ) -> Result<Vec<Message>, StoreError> {
-        let slice = |entry: &Entry| {
-            entry.messages.get(range.start..range.end.min(entry.messages.len())).map(<[_]>::to_vec)
-        };
-        Ok(self.read(id, slice).flatten().unwrap_or_default())
+        Ok(self.read(id, |entry| slice(&entry.messages, range)).unwrap_or_default())
     }
 
-    async fn state(&self, id: &ThreadId) -> Result<JsonMap, StoreError> {
-        Ok(self.read(id, |entry| entry.state.clone()).unwrap_or_default())
+    async fn inbox(&self, id: &ThreadId, range: Range<usize>) -> Result<Vec<Letter>, StoreError> {
+        Ok(self.read(id, |entry| slice(&entry.inbox, range)).unwrap_or_default())
     }
 
-    async fn search(&self, query: &ThreadQuery) -> Result<Vec<Arc<Thread>>, StoreError> {
+    async fn state(&self, id: &ThreadId, query: StateQuery) -> Result<JsonMap, StoreError> {
+        Ok(self
+            .read(id, |entry| Some(entry.state.as_ref()?.read(query)))
+            .flatten()
+            .unwrap_or_default())
+    }
+
+    async fn shelf(
+        &self,
+        id: &ThreadId,
+        key: &str,
+        label: &str,
+        limit: usize,
+    ) -> Result<(Vec<Value>, usize), StoreError> {
+        let shelf = |entry: &Entry| Some(entry.state.as_ref()?.shelf(key, label, limit));
+        Ok(self.read(id, shelf).flatten().unwrap_or_default())
+    }
+
+    async fn search(&self, query: &ThreadQuery) -> Result<Vec<Found<Thread>>, StoreError> {
         let candidates = self.data.read().candidates(query);
-        Ok(query.page(candidates.into_iter()))
+        Ok(query.page(candidates.into_iter()).into_iter().map(Found::Whole).collect())
     }
 
     async fn count(&self, query: &ThreadQuery) -> Result<usize, StoreError> {
@@ -286,20 +323,15 @@ impl Store for MemoryStore {
         graph_id: &str,
         need: Need,
         limit: usize,
-    ) -> Result<Vec<Arc<Thread>>, StoreError> {
-        let data = self.data.read();
-        Ok(data
-            .unclaimed(graph_id, need)
-            .take(limit)
-            .map(|id| data.threads[id].thread.clone())
-            .collect())
+    ) -> Result<Vec<ThreadId>, StoreError> {
+        Ok(self.data.read().unclaimed(graph_id, need).take(limit).cloned().collect())
     }
 
     async fn count_queued(&self, graph_id: &str) -> Result<usize, StoreError> {
         Ok(self.data.read().unclaimed(graph_id, Need::Run).count())
     }
 
-    async fn abandoned(&self) -> Result<Vec<Arc<Thread>>, StoreError> {
+    async fn abandoned(&self) -> Result<Vec<Abandoned>, StoreError> {
         let data = self.data.read();
         let threads = data.threads.values().map(|entry| &entry.thread);
         let gone = |thread: &&Arc<Thread>| {
@@ -307,7 +339,7 @@ impl Store for MemoryStore {
         };
         let mut threads: Vec<_> = threads.filter(gone).cloned().collect();
         threads.sort_by(|a, b| (a.updated_at, &a.id).cmp(&(b.updated_at, &b.id)));
-        Ok(threads)
+        Ok(threads.iter().map(|thread| Abandoned::new(thread.id.clone(), Some(thread))).collect())
     }
 
     async fn take_webhooks(

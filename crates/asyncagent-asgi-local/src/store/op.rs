@@ -1,12 +1,13 @@
 //! The inputs and the output of [`decide`](super::decide).
 
-use std::sync::Arc;
+use std::{ops::RangeInclusive, sync::Arc};
 
 use asyncagent_core::{JsonMap, Lineage, Message, RunId, Timestamp, Usage, Uuid};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{Draft, NewRun, Run, StateWrite, Step, Thread};
+use super::StoreError;
+use crate::{Draft, Letter, NewRun, Run, StateWrite, Step, Thread};
 
 /// One process's connection to a store.
 pub type NodeId = Uuid;
@@ -32,12 +33,21 @@ pub struct Claim {
 /// The kind of worker that a thread needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Need {
+    /// One for a run that has been at work before, which goes ahead of those that haven't.
+    Resume = 0,
     /// One that runs its graph.
     Run = 1,
     /// The same, for a run that may be what keeps crashing the process.
     Suspect = 2,
     /// One that waits for a reason to run.
     Standby = 3,
+}
+
+impl Need {
+    /// The needs that a worker of this kind meets.
+    pub fn covers(self) -> RangeInclusive<Self> {
+        if self == Self::Run { Self::Resume..=self } else { self..=self }
+    }
 }
 
 /// How a graph's run ended.
@@ -138,6 +148,8 @@ pub struct Facts {
     pub run: Option<Arc<Run>>,
     /// How many threads have the [`Op::wants_root`] as their [`Thread::live_root`].
     pub live_under_root: usize,
+    /// Why the thread or that run can't be read, if it can't.
+    pub damage: Option<StoreError>,
 }
 
 /// What a store writes for one operation.
@@ -146,7 +158,7 @@ pub struct Facts {
 pub struct Change {
     /// False if there is nothing to write.
     pub dirty: bool,
-    /// The thread from now on. `None` deletes it, with its runs, messages and state.
+    /// The thread from now on. `None` deletes it, with all that it has.
     pub thread: Option<Arc<Thread>>,
     /// Whether to first delete the stored messages from [`first_message`](Self::first_message) on.
     pub truncate: bool,
@@ -154,6 +166,8 @@ pub struct Change {
     pub first_message: usize,
     /// Messages to append.
     pub messages: Vec<Message>,
+    /// Entries of the inbox to insert or replace, each with its position.
+    pub inbox: Vec<(usize, Letter)>,
     /// State to set.
     pub state: Vec<StateWrite>,
     /// The thread's [`tags`](super::tags), in place of any that it had. `None` leaves them.
@@ -177,23 +191,17 @@ impl Change {
         thread: Arc<Thread>,
         messages: Vec<Message>,
         runs: Vec<Arc<Run>>,
-        state: JsonMap,
+        inbox: Vec<Letter>,
+        state: Vec<StateWrite>,
     ) -> Self {
-        let entries = state.iter().flat_map(|(key, entries)| {
-            entries.as_object().into_iter().flatten().map(move |entry| (key, entry))
-        });
-        let state = entries.map(|(key, (entry, value))| StateWrite {
-            key: key.clone(),
-            entry: entry.clone(),
-            value: value.clone(),
-        });
         Self {
             dirty: true,
             tags: Some(super::tags(&thread.metadata)),
             thread: Some(thread),
             messages,
             runs,
-            state: state.collect(),
+            inbox: inbox.into_iter().enumerate().collect(),
+            state,
             ..Self::default()
         }
     }
@@ -204,7 +212,7 @@ impl Change {
 pub struct Delivery {
     /// Unique, and the same on every attempt.
     pub id: String,
-    /// The run as it ended.
+    /// The run as it ended, without its context.
     pub run: Arc<Run>,
     /// How many attempts have begun.
     pub attempts: u32,

@@ -123,7 +123,11 @@ impl TaskManager<'_> {
                 return Ok(true);
             }
             if let Some(run_id) = task.link.find(&thread_id, key).await? {
-                task.handle(Event::Found(key, run_id));
+                match task.read(|machine| machine.record().clone()) {
+                    record if record.first_kept() == 0 => task.handle(Event::Found(key, run_id)),
+                    // It may be one that is forgotten. If it is new, the run before it says so.
+                    record => drop(self.inspect(&record, None).await),
+                }
                 return Ok(true);
             }
         }

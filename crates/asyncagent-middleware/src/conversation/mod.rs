@@ -4,11 +4,14 @@ mod calls;
 mod saved;
 mod shown;
 
-use std::{collections::HashSet, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashSet},
+    sync::Arc,
+};
 
 use asyncagent_core::{
-    Command, JsonMap, Lineage, Message, Role, TaskState, ThreadId, TraceHeaders, Unanswered, Uuid,
-    mend,
+    Command, JsonMap, Lineage, Message, Role, Status, TaskState, ThreadId, TraceHeaders,
+    Unanswered, Uuid, mend,
 };
 pub use calls::{Attempt, Call, derive};
 use parking_lot::Mutex;
@@ -31,6 +34,8 @@ pub struct Conversation {
     pub messages: Vec<Message>,
     /// Its tasks.
     pub tasks: TaskState,
+    /// By status, how many closed tasks you keep elsewhere: see [`Middleware::wanted`](crate::Middleware::wanted).
+    pub tasks_elsewhere: BTreeMap<Status, usize>,
     /// The run context that in-process launches and updates carry.
     pub context: Arc<JsonMap>,
     /// The trace headers that they carry.
@@ -51,6 +56,7 @@ impl Conversation {
             id: id.into(),
             messages: Vec::new(),
             tasks: TaskState::default(),
+            tasks_elsewhere: BTreeMap::new(),
             context: Arc::default(),
             trace: TraceHeaders::default(),
             lineage: None,

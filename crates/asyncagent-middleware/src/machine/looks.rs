@@ -240,7 +240,11 @@ impl Machine {
         let revealed = |run: &Run| {
             Some((run.key, run.seen.as_ref()?.next_run.as_ref().filter(is_new)?.clone()))
         };
-        let Some((before, next)) = self.runs.iter().find_map(revealed) else { return };
+        // What followed the first run may have been forgotten.
+        let is_recent = |run: &&Run| self.record.first_kept() == 0 || !self.is_launch(run.key);
+        let Some((before, next)) = self.runs.iter().filter(is_recent).find_map(revealed) else {
+            return;
+        };
         let may_be_ours =
             |run: &Run| matches!(run.phase, Phase::Sending | Phase::InDoubt | Phase::Untraceable);
         if self.runs.iter().any(may_be_ours) {

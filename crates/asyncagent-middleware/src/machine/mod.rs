@@ -320,6 +320,11 @@ impl Machine {
     fn absorb(&mut self, saved: &TaskRecord, now: Timestamp) {
         self.record.merge(saved);
         self.record.clear_reports();
+        let is_forgotten = |run: &Run| {
+            (run.phase.is_watched() || run.phase == Phase::Ended)
+                && self.record.run(run.key).is_none()
+        };
+        self.runs.retain(|run| !is_forgotten(run));
         let last_sent = self.last_sent().map(|(run, _)| run.key);
         let is_told = |run: &Run| saved.run(run.key).is_some_and(|run| !run.is_open());
         self.runs.retain(|run| run.phase != Phase::Refused || saved.run(run.key).is_none());

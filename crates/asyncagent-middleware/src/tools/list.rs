@@ -12,7 +12,7 @@ use super::{
 };
 
 /// The most tasks that one reply shows.
-const ROWS: usize = 100;
+pub const ROWS: usize = 100;
 
 pub async fn run(scope: &Scope<'_>, args: &Args<'_>) -> Result<Reply, Failure> {
     let (filter, tasks) = (parse_filter(scope, args)?, &scope.tasks);
@@ -36,12 +36,22 @@ pub async fn run(scope: &Scope<'_>, args: &Args<'_>) -> Result<Reply, Failure> {
         .collect();
 
     let mut remarks = Report::default();
-    remarks.add("total", rows.len());
+    let mut left_out: BTreeMap<_, _> = tasks
+        .conversation()
+        .tasks_elsewhere
+        .iter()
+        .map(|(status, count)| (status, *count))
+        .collect();
+    left_out.retain(|status, count| {
+        *count > 0 && filter.as_ref().is_none_or(|wanted| wanted == *status)
+    });
+    remarks.add("total", rows.len() + left_out.values().sum::<usize>());
     if rows.len() > ROWS {
         rows.select_nth_unstable_by_key(ROWS, |(rank, record)| (*rank, &record.task_id));
-        let mut left_out = BTreeMap::<&Status, usize>::new();
         rows.drain(ROWS..)
             .for_each(|(_, record)| *left_out.entry(record.status()).or_default() += 1);
+    }
+    if !left_out.is_empty() {
         remarks.add("left_out", json!(left_out));
         remarks.add("note", format!("Only {ROWS} are shown: live ones first, then the newest. Narrow it with status_filter."));
     }

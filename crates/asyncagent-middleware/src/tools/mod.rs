@@ -21,4 +21,4 @@ pub use notices::{is_notice, is_roster, notices};
 pub use report::TaskMetadata;
 pub use schema::{guidance, specs};
 pub use scope::Scope;
-pub use turn::Turn;
+pub use turn::{Turn, Wanted};

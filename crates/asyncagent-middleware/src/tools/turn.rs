@@ -1,5 +1,7 @@
 //! The tool calls of one model message, made to act as if they ran in order.
 
+use std::collections::BTreeSet;
+
 use asyncagent_core::{Command, TaskId, Unanswered, Uuid};
 use foldhash::HashMap;
 use futures::{FutureExt, Stream, StreamExt, future::join_all, stream};
@@ -13,6 +15,16 @@ pub struct Turn<'a> {
     pub scope: Scope<'a>,
     /// Our own calls of the model's last message.
     calls: Vec<(Tool, Call<'a>)>,
+}
+
+/// The closed tasks that a model's calls may be about.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Wanted {
+    /// Those that they name, and that the conversation lacks.
+    pub task_ids: BTreeSet<String>,
+    /// For a list, how many of the latest with each status.
+    pub latest: usize,
 }
 
 /// Calls that run one after the other, by their places.
@@ -45,6 +57,25 @@ impl<'a> Turn<'a> {
 
     pub fn has_pending_calls(&self) -> bool {
         self.pending().next().is_some()
+    }
+
+    pub fn wanted(&self) -> Wanted {
+        let (id, mut wanted) = (&self.scope.names.id, Wanted::default());
+        let is_undone =
+            |call: &Call<'_>| call.result.is_none_or(|it| Unanswered::Interrupted.marks(it));
+        for (tool, call) in self.calls.iter().filter(|(_, call)| is_undone(call)) {
+            wanted.latest = wanted.latest.max(if *tool == Tool::List { list::ROWS } else { 0 });
+            let Ok(args) = Args::new(&call.call.args) else { continue };
+            for key in [id, &format!("{id}s"), "task_id", "task_ids", "job_id"] {
+                let ids = args.texts(&[key]).unwrap_or_default();
+                let spellings =
+                    ids.iter().flat_map(|id| [id.trim().to_owned(), id.trim().to_lowercase()]);
+                wanted
+                    .task_ids
+                    .extend(spellings.filter(|id| self.scope.tasks.record(id).is_none()));
+            }
+        }
+        wanted
     }
 
     /// The one task that a call names.

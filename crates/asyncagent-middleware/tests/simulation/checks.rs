@@ -9,7 +9,10 @@ use asyncagent_middleware::{
 };
 use serde_json::json;
 
-use crate::{Supervisor, world::Kind};
+use crate::{
+    Supervisor,
+    world::{Kind, MISDIRECTED},
+};
 
 /// A launch's or an update's text, and what came of its call.
 struct Instruction<'a> {
@@ -37,10 +40,8 @@ impl Supervisor {
     pub async fn check_history(&self) -> Result<(), String> {
         let mut runs = HashMap::new();
         for (instruction, run) in self.world.runs().await {
-            if let Some((question, answer)) =
-                run.answers.iter().find(|(question, answer)| question != answer)
-            {
-                return Err(format!("the answer for {answer} was given to {question}"));
+            if let Some(error) = run.error.as_ref().filter(|error| error.starts_with(MISDIRECTED)) {
+                return Err(error.clone());
             }
             if runs.insert((instruction.clone(), run.answers.len()), run).is_some() {
                 return Err(format!("`{instruction}` ran twice"));

@@ -247,9 +247,16 @@ async fn simulate(seed: u64) -> Value {
 
 /// The conversation that a seed ends with.
 fn play(seed: u64) -> Value {
-    let runtime =
-        tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
-    runtime.unwrap().block_on(simulate(seed))
+    let (sender, ending) = std::sync::mpsc::channel();
+    std::thread::spawn(move || {
+        let runtime =
+            tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
+        sender.send(runtime.unwrap().block_on(simulate(seed)))
+    });
+    // Virtual time stands still for as long as any task spins.
+    ending
+        .recv_timeout(Duration::from_secs(60))
+        .unwrap_or_else(|_| panic!("seed {seed} came to no end"))
 }
 
 #[test]

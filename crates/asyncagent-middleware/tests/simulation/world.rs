@@ -10,6 +10,7 @@ use axum::Router;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
+pub const MISDIRECTED: &str = "the answer for";
 pub const MAX_LATENCY: Duration = Duration::from_millis(400);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -50,14 +51,20 @@ async fn boot(store: &MemoryStore) -> Server {
         let [name, delay, ending] = text.split(' ').collect::<Vec<_>>()[..] else {
             panic!("{text}")
         };
-        if run.run().answers.is_empty() {
+        if !run.run().is_answer() {
             sleep(Duration::from_millis(delay.parse()?)).await;
         }
         match ending {
             "fail" => Err(format!("[{name}]").into()),
             "ask" => {
-                run.ask(format!("[{name}]"))?;
-                run.ask(format!("[{name}b]"))?;
+                for question in [format!("[{name}]"), format!("[{name}b]")] {
+                    let answer = run.ask(question.as_str())?;
+                    if answer != question {
+                        return Err(
+                            format!("{MISDIRECTED} {answer} was given to {question}").into()
+                        );
+                    }
+                }
                 Ok(format!("[{name}c]"))
             }
             _ => Ok(format!("[{name}]")),

@@ -79,7 +79,7 @@ async fn ready(State(app): State<App>) -> Result<Json<Value>, Refusal> {
     let unready = |_| {
         Refusal::new(
             StatusCode::SERVICE_UNAVAILABLE,
-            "the store can't be reached, or the server is stopping",
+            "the store can't be reached, or the server is stopping or has failed",
         )
     };
     app.server.ready().await.map(|()| Json(json!({"ok": true}))).map_err(unready)

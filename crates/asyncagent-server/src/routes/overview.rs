@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use asyncagent_asgi_local::{Run, Server, Thread};
+use asyncagent_asgi_local::{Run, Server, ServerError, Thread};
 use asyncagent_core::{Launch, Lineage, Message};
 use axum::{extract::State, response::Response};
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::TryStreamExt;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -42,11 +42,14 @@ fn run_summary(run: &Run) -> Value {
     })
 }
 
-async fn summary(server: &Server, thread: &Thread) -> Result<Vec<u8>> {
+async fn summary(server: &Server, thread: &Thread) -> Result<Vec<u8>, ServerError> {
     let text = |key| thread.metadata.get(key).and_then(Value::as_str);
     let first = match text(Launch::DESCRIPTION) {
         Some(_) => None,
-        None => server.messages(&thread.id, 0..thread.message_count.min(1)).await?.pop(),
+        None => match server.messages(&thread.id, 0..thread.message_count.min(1)).await {
+            Err(ServerError::Damaged(_)) => None,
+            first => first?.pop(),
+        },
     };
     let first = first.as_ref().map(Message::text).unwrap_or_default();
     Ok(to_json(&json!({
@@ -63,14 +66,12 @@ async fn summary(server: &Server, thread: &Thread) -> Result<Vec<u8>> {
 }
 
 pub async fn search(State(app): State<App>, Body(body): Body<Search>) -> Result<Response> {
-    let threads = app.server.search(&body.into_query(MAX_SUMMARIES)?).await?;
+    let threads = app.server.find(&body.into_query(MAX_SUMMARIES)?).await?;
     let summarise = move |thread: Arc<Thread>| {
         let server = app.server.clone();
         async move { summary(&server, &thread).await }
     };
-    // In chunks, since a write for each small row would cost more than the row.
-    let rows = stream::iter(threads).map(summarise).buffered(4).try_chunks(100);
-    Ok(json_list(rows.map_ok(|rows| rows.join(&b',')).map_err(|error| error.1)))
+    Ok(json_list(threads.read().map_ok(summarise).try_buffered(4)))
 }
 
 #[derive(Deserialize)]

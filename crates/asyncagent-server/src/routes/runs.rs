@@ -8,6 +8,7 @@ use axum::{
     http::{HeaderMap, HeaderValue, StatusCode, header},
     response::{IntoResponse, Response},
 };
+use futures::TryStreamExt;
 use serde::Deserialize;
 use serde_json::json;
 
@@ -18,7 +19,7 @@ use crate::{
     error::{Refusal, Result},
     extract::{Body, Ids, Query, canonical, flag, or_default, page_size},
     run_body::RunBody,
-    wire::{RunJson, open_status},
+    wire::{RunJson, json_list, open_status, to_json},
 };
 
 /// The ids of the run that a path names, with or without its thread.
@@ -124,8 +125,13 @@ pub struct Search {
 }
 
 impl Search {
-    /// `word` gives a status in the caller's dialect.
-    async fn find(self, api: &Api, word: fn(&Status) -> &str) -> Result<Vec<Arc<Run>>> {
+    /// `word` gives a status in the caller's dialect, and `show` a run.
+    async fn find(
+        self,
+        api: &Api,
+        word: fn(&Status) -> &str,
+        show: fn(&Run) -> Vec<u8>,
+    ) -> Result<Response> {
         let query = RunQuery {
             thread_id: self.thread_id.as_deref().map(canonical),
             graph_id: match self.agent_id {
@@ -139,7 +145,7 @@ impl Search {
             offset: self.offset.unwrap_or(0),
             limit: Some(page_size(self.limit, 10)?),
         };
-        Ok(api.server.runs(&query).await?)
+        Ok(json_list(api.server.find_runs(&query).await?.read().map_ok(move |run| show(&run))))
     }
 }
 
@@ -149,11 +155,9 @@ pub async fn list(
     Query(mut search): Query<Search>,
 ) -> Result<Response> {
     search.thread_id = Some(app.server.thread(&ids.thread()).await?.id.to_string());
-    let runs = search.find(&app, langgraph_status).await?;
-    Ok(Json(runs.iter().map(|run| RunJson::langgraph(run)).collect::<Vec<_>>()).into_response())
+    search.find(&app, langgraph_status, |run| to_json(&RunJson::langgraph(run))).await
 }
 
 pub async fn search(State(app): State<App>, Body(search): Body<Search>) -> Result<Response> {
-    let runs = search.find(&app, open_status).await?;
-    Ok(Json(runs.iter().map(|run| RunJson::open(run)).collect::<Vec<_>>()).into_response())
+    search.find(&app, open_status, |run| to_json(&RunJson::open(run))).await
 }

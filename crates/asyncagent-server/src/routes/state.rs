@@ -1,11 +1,11 @@
 //! A thread's state and history. Messages are only ever appended, so a checkpoint is a count of them.
 
-use std::sync::Arc;
+use std::{pin::pin, sync::Arc};
 
-use asyncagent_asgi_local::{Run, RunQuery, Thread};
+use asyncagent_asgi_local::{Run, RunQuery, ServerError, Thread};
 use asyncagent_core::{JsonMap, Status, Uuid};
 use axum::{Json, extract::State, response::Response};
-use futures::stream;
+use futures::TryStreamExt;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -99,13 +99,19 @@ pub async fn history(
     let newest = before
         .map_or(thread.message_count, |before| before.saturating_sub(1).min(thread.message_count));
     let mut values = Values::load(&app.server, &thread, newest).await?;
-    let runs = app.server.runs(&RunQuery::on(&thread.id)).await?;
-    let states = (1..=newest).rev().take(page_size(query.limit, 1)?).map(move |count| {
-        values.messages.truncate(count);
-        let wrote =
-            runs.iter().find(|run| run.messages.as_ref().is_some_and(|own| own.start < count));
-        let run = thread.latest().filter(|_| count == thread.message_count).or(wrote);
-        Ok(to_json(&snapshot(&thread, run, &values)))
-    });
-    Ok(json_list(stream::iter(states)))
+    let counts = (1..=newest).rev().take(page_size(query.limit, 1)?);
+    let runs = app.server.find_runs(&RunQuery::on(&thread.id)).await?.read();
+    Ok(json_list::<ServerError>(async_stream::try_stream! {
+        let (mut runs, mut wrote) = (pin!(runs), None::<Arc<Run>>);
+        for count in counts {
+            values.messages.truncate(count);
+            let began_before = |run: &Arc<Run>| run.messages.as_ref().is_some_and(|own| own.start < count);
+            while !wrote.as_ref().is_some_and(began_before) {
+                let Some(earlier) = runs.try_next().await? else { break };
+                wrote = Some(earlier);
+            }
+            let run = thread.latest().filter(|_| count == thread.message_count);
+            yield to_json(&snapshot(&thread, run.or(wrote.as_ref().filter(|run| began_before(run))), &values));
+        }
+    }))
 }

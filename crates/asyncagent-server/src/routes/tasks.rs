@@ -34,9 +34,9 @@ pub async fn check(State(app): State<App>, Body(runs): Body<Vec<Named>>) -> Resu
     }
     let mut reply = b"[".to_vec();
     for Named { thread_id, run_id } in runs {
-        let seen = match app.server.run(&thread_id, &run_id).await {
+        let seen = match app.server.check(&thread_id, &run_id).await {
             Err(ServerError::NoThread(_) | ServerError::NoRun(_)) => None,
-            run => Some(app.server.observe(&*run?).await?),
+            seen => Some(seen?),
         };
         reply.extend((reply.len() > 1).then_some(b','));
         reply.extend(to_json(&seen));

@@ -3,7 +3,7 @@ use std::time::Duration;
 use asyncagent_asgi_local::{SortBy, ThreadQuery, ThreadStatus};
 use asyncagent_core::{JsonMap, ThreadId};
 use axum::{Json, extract::State, http::StatusCode, response::Response};
-use futures::{StreamExt, stream};
+use futures::TryStreamExt;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -43,11 +43,11 @@ pub async fn create(State(app): State<App>, Body(body): Body<Write>) -> Result<J
         .server
         .create_thread_as(&id, body.metadata, body.if_exists == Some(IfExists::DoNothing))
         .await?;
-    ThreadJson::load(&app.server, &thread).await.map(Json)
+    Ok(Json(ThreadJson::load(&app.server, &thread).await?))
 }
 
 pub async fn get(State(app): State<App>, ids: Ids) -> Result<Json<ThreadJson>> {
-    ThreadJson::load(&app.server, &*app.server.thread(&ids.thread()).await?).await.map(Json)
+    Ok(Json(ThreadJson::load(&app.server, &*app.server.thread(&ids.thread()).await?).await?))
 }
 
 pub async fn patch(
@@ -57,7 +57,7 @@ pub async fn patch(
 ) -> Result<Json<ThreadJson>> {
     refuse_options(&body.rest, "", &UNSUPPORTED_WRITES)?;
     let thread = app.server.patch_thread(&ids.thread(), body.metadata).await?;
-    ThreadJson::load(&app.server, &thread).await.map(Json)
+    Ok(Json(ThreadJson::load(&app.server, &thread).await?))
 }
 
 pub async fn delete(State(app): State<App>, ids: Ids) -> Result<StatusCode> {
@@ -126,17 +126,17 @@ impl Search {
 pub async fn search(State(app): State<App>, Body(mut body): Body<Search>) -> Result<Response> {
     let select = body.select.take();
     let query = body.into_query(MAX_PAGE)?;
-    let threads = app.server.search(&query).await?;
-    let next =
-        (Some(threads.len()) == query.limit).then(|| query.offset.saturating_add(threads.len()));
-    let rows = stream::iter(threads).map(move |thread| {
+    let threads = app.server.find(&query).await?;
+    let next = (Some(threads.count()) == query.limit)
+        .then(|| query.offset.saturating_add(threads.count()));
+    let rows = threads.read().map_ok(move |thread| {
         let (app, select) = (app.clone(), select.clone());
         async move {
             let Some(select) = select else {
-                return Ok(to_json(&ThreadJson::load(&app.server, &thread).await?));
+                return Ok(to_json(&ThreadJson::listed(&app.server, &thread).await?));
             };
             let mut row = match select.iter().any(|field| field == "values") {
-                true => json!(ThreadJson::load(&app.server, &thread).await?),
+                true => json!(ThreadJson::listed(&app.server, &thread).await?),
                 false => json!(ThreadJson::without_values(&thread)),
             };
             Ok(to_json(
@@ -147,7 +147,7 @@ pub async fn search(State(app): State<App>, Body(mut body): Body<Search>) -> Res
             ))
         }
     });
-    let mut response = json_list(rows.buffered(4));
+    let mut response = json_list(rows.try_buffered(4));
     response.headers_mut().extend(
         next.map(|next| (axum::http::HeaderName::from_static("x-pagination-next"), next.into())),
     );

@@ -6,14 +6,14 @@ use asyncagent_core::Uuid;
 use deadpool_postgres::{ClientWrapper, Hook, HookError, Manager, Object, Pool, Runtime};
 use percent_encoding::percent_decode_str;
 use serde::de::DeserializeOwned;
-use tokio_postgres::{Config, Row, types::ToSql};
+use tokio_postgres::{Config, Row, error::SqlState, types::ToSql};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
 use super::tls;
-use crate::rows::{Result, parse};
+use crate::damage::{Result, Source};
 
 /// Step `n` takes the schema from version `n` to `n + 1`. A released step is never edited.
-const MIGRATIONS: [&str; 1] = [include_str!("1.sql")];
+const MIGRATIONS: [&str; 2] = [include_str!("1.sql"), include_str!("2.sql")];
 const READERS: usize = 7;
 const PATIENCE: Duration = Duration::from_secs(5);
 
@@ -123,11 +123,27 @@ impl Database {
         &self,
         sql: &str,
         params: Params<'_>,
+        source: Source<'_>,
     ) -> Result<Vec<T>> {
-        self.query(sql, params).await?.iter().map(|row| parse(row.try_get(0)?)).collect()
+        let parse = |row: &Row| source.parse(row.try_get::<_, &str>(0)?.as_bytes());
+        self.query(sql, params).await?.iter().map(parse).collect()
     }
 
+    /// Nodes of an older release may be writing, and take their locks in another order.
     pub async fn migrate(&self) -> Result<()> {
+        loop {
+            let outcome = self.try_to_migrate().await;
+            let code = outcome
+                .as_ref()
+                .err()
+                .and_then(|error| error.downcast_ref::<tokio_postgres::Error>()?.code());
+            if code != Some(&SqlState::T_R_DEADLOCK_DETECTED) {
+                return outcome;
+            }
+        }
+    }
+
+    async fn try_to_migrate(&self) -> Result<()> {
         let mut client = self.client().await?;
         let transaction = client.transaction().await?;
         // Nodes that start together take turns.
@@ -143,6 +159,13 @@ impl Database {
                 MIGRATIONS.len()
             )
         })?;
+        if version > 0 && !steps.is_empty() {
+            tracing::warn!(
+                from = version,
+                to = MIGRATIONS.len(),
+                "the store's format is being upgraded"
+            );
+        }
         for (next, step) in (version + 1..).zip(steps) {
             transaction
                 .batch_execute(&format!("{step} INSERT INTO asyncagent_versions VALUES ({next})"))

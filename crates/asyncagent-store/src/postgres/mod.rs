@@ -3,29 +3,53 @@ mod presence;
 mod read;
 mod tls;
 mod write;
+mod writes;
 
 use std::{ops::Range, sync::Arc, time::Duration};
 
 use asyncagent_asgi_local::{
-    Run, RunQuery, ServerError, Thread, ThreadQuery,
-    store::{Change, Delivery, ForeignChanges, Need, NodeId, Op, Store, StoreError},
+    Letter, Run, RunQuery, ServerError, Thread, ThreadQuery,
+    store::{
+        Abandoned, Change, Delivery, ForeignChanges, Found, FoundRun, Need, NodeId, Op, StateQuery,
+        Store, StoreError, set_state,
+    },
 };
 use asyncagent_core::{JsonMap, Message, RunId, ThreadId, Timestamp, async_trait, clock};
 use database::{Database, key};
 use deadpool_postgres::Object;
 use presence::Presence;
+use read::{RUNS, THREADS, With};
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::task::JoinHandle;
 
-use crate::rows::{Result, failure, nanoseconds, parse};
+use writes::{Writes, slot};
+
+use crate::{
+    damage::{Damage, Result, Source, failure, unless_damaged},
+    parts::Parts,
+    rows::nanoseconds,
+};
 
 /// Threads in PostgreSQL, for any number of nodes. Its tables are named `asyncagent_*`.
 pub struct PostgresStore {
     database: Arc<Database>,
+    parts: Parts,
     node: NodeId,
     lease: Duration,
     presence: Arc<Presence>,
     attending: JoinHandle<()>,
+}
+
+/// What [`id_of`] reads. The key of a long id is a hash, so its record is read too.
+const ID: &str = "id, CASE WHEN position('\\xff' IN id) = 1 THEN record END";
+
+fn id_of(key: &[u8], record: Option<&str>) -> Option<ThreadId> {
+    let Some(record) = record else { return str::from_utf8(key).ok().map(ThreadId::from) };
+    Source("(with a long id)", "its record")
+        .parse::<Thread>(record.as_bytes())
+        .ok()
+        .map(|thread| thread.id)
 }
 
 /// A connection inside a transaction. Dropped before its commit, it is closed, which rolls back.
@@ -54,7 +78,10 @@ impl PostgresStore {
         let join = async {
             database.migrate().await?;
             database
-                .query("DELETE FROM asyncagent_nodes WHERE expires < now() - interval '1 day'", &[])
+                .query(
+                    "DELETE FROM asyncagent_nodes WHERE lease_end < now() - interval '1 day'",
+                    &[],
+                )
                 .await?;
             database
                 .query(presence::RENEW, &[&&node.as_bytes()[..], &lease.as_secs_f64(), &"[]"])
@@ -64,7 +91,7 @@ impl PostgresStore {
         presence.renew(lease);
         let attending =
             tokio::spawn(presence::attend_forever(database.clone(), presence.clone(), node, lease));
-        Ok(Self { database, node, lease, presence, attending })
+        Ok(Self { database, parts: Parts::default(), node, lease, presence, attending })
     }
 
     async fn in_transaction<T>(
@@ -86,6 +113,21 @@ impl PostgresStore {
         Ok(outcome)
     }
 
+    /// A range of one of the tables that each thread appends to.
+    async fn log<T: DeserializeOwned>(
+        &self,
+        from: &str,
+        source: Source<'_>,
+        range: Range<usize>,
+    ) -> Result<Vec<T>, StoreError> {
+        let [start, end] =
+            [range.start, range.end].map(|position| i64::try_from(position).unwrap_or(i64::MAX));
+        let sql = format!(
+            "SELECT {from} WHERE thread = $1 AND position >= $2 AND position < $3 ORDER BY position"
+        );
+        self.database.values(&sql, &[&key(source.0), &start, &end], source).await.map_err(failure)
+    }
+
     /// Adds whole threads, each as [`Change::whole`] gives it, unless they are here already.
     /// Returns how many it added.
     pub async fn import(&self, threads: &[Change]) -> Result<usize, StoreError> {
@@ -93,15 +135,15 @@ impl PostgresStore {
             threads.iter().filter_map(|change| Some(change.thread.as_ref()?.id.clone())).collect();
         let present =
             self.search(&ThreadQuery { ids: Some(ids), ..ThreadQuery::default() }).await?;
-        let (mut writes, mut added) = (write::Writes::default(), 0);
+        let (mut writes, mut added) = (Writes::default(), 0);
         for change in threads {
             let id = change
                 .thread
                 .as_ref()
                 .map(|thread| &thread.id)
-                .filter(|id| present.iter().all(|thread| thread.id != **id));
+                .filter(|id| present.iter().all(|thread| thread.id() != *id));
             if let Some(id) = id {
-                writes.add(id, change).map_err(failure)?;
+                writes.add(&self.parts, id, None, change).map_err(failure)?;
                 added += 1;
             }
         }
@@ -143,13 +185,16 @@ impl Store for PostgresStore {
         batch: Vec<(ThreadId, Op)>,
         now: Timestamp,
     ) -> Result<Vec<Result<Change, ServerError>>, StoreError> {
-        let node = self.node;
-        self.in_transaction(async move |client| write::apply(client, node, batch, now).await).await
+        let (node, parts) = (self.node, &self.parts);
+        self.in_transaction(async move |client| write::apply(client, parts, node, batch, now).await)
+            .await
     }
 
     async fn thread(&self, id: &ThreadId) -> Result<Option<Arc<Thread>>, StoreError> {
-        let sql = "SELECT thread FROM asyncagent_threads WHERE id = $1";
-        Ok(self.database.values(sql, &[&key(id.as_str())]).await.map_err(failure)?.pop())
+        let thread = key(id.as_str());
+        read::record(&self.database, &self.parts, THREADS, ("WHERE id = $1", &[&thread]))
+            .await
+            .map_err(failure)
     }
 
     async fn run(
@@ -157,16 +202,15 @@ impl Store for PostgresStore {
         thread: Option<&ThreadId>,
         id: &RunId,
     ) -> Result<Option<Arc<Run>>, StoreError> {
-        let runs: Vec<Arc<Run>> = self
-            .database
-            .values("SELECT run FROM asyncagent_runs WHERE id = $1", &[&key(id.as_str())])
+        let rest = "WHERE id = $1 AND ($2::bytea IS NULL OR thread = $2) LIMIT 1";
+        let (id, thread) = (key(id.as_str()), thread.map(|thread| key(thread.as_str())));
+        read::record(&self.database, &self.parts, RUNS, (rest, &[&id, &thread]))
             .await
-            .map_err(failure)?;
-        Ok(runs.into_iter().find(|run| thread.is_none_or(|thread| run.thread_id == *thread)))
+            .map_err(failure)
     }
 
-    async fn runs(&self, query: &RunQuery) -> Result<Vec<Arc<Run>>, StoreError> {
-        read::runs(&self.database, query).await.map_err(failure)
+    async fn runs(&self, query: &RunQuery) -> Result<Vec<FoundRun>, StoreError> {
+        read::runs(&self.database, &self.parts, query).await.map_err(failure)
     }
 
     async fn messages(
@@ -174,32 +218,57 @@ impl Store for PostgresStore {
         id: &ThreadId,
         range: Range<usize>,
     ) -> Result<Vec<Message>, StoreError> {
-        let [from, to] =
-            [range.start, range.end].map(|position| i64::try_from(position).unwrap_or(i64::MAX));
-        let sql = "SELECT message FROM asyncagent_messages WHERE thread = $1 AND position >= $2 AND position < $3 ORDER BY position";
-        self.database.values(sql, &[&key(id.as_str()), &from, &to]).await.map_err(failure)
+        self.log("message FROM asyncagent_messages", Source(id.as_str(), "a message"), range).await
     }
 
-    async fn state(&self, id: &ThreadId) -> Result<JsonMap, StoreError> {
-        let sql = "SELECT entry FROM asyncagent_state WHERE thread = $1";
+    async fn inbox(&self, id: &ThreadId, range: Range<usize>) -> Result<Vec<Letter>, StoreError> {
+        self.log("letter FROM asyncagent_inbox", Source(id.as_str(), "an answer"), range).await
+    }
+
+    async fn state(&self, id: &ThreadId, query: StateQuery) -> Result<JsonMap, StoreError> {
+        let (database, id) = (&self.database, id.as_str());
+        let entries = match query {
+            StateQuery::All => read::entries(database, id, ("", &[])).await,
+            StateQuery::Unshelved => read::entries(database, id, ("AND shelf IS NULL", &[])).await,
+            StateQuery::Named(key, entries) => {
+                let slots: Vec<_> = entries.iter().map(|entry| slot(&key, entry)).collect();
+                read::entries(database, id, ("AND slot = ANY($2)", &[&slots])).await
+            }
+        };
         let mut state = JsonMap::new();
-        for (key, entry, value) in self
-            .database
-            .values::<(String, String, Value)>(sql, &[&key(id.as_str())])
-            .await
-            .map_err(failure)?
-        {
-            state.entry(key).or_insert_with(|| JsonMap::new().into())[entry] = value;
+        for (key, entry, value) in entries.map_err(failure)? {
+            set_state(&mut state, &key, &entry, value);
         }
         Ok(state)
     }
 
-    async fn search(&self, query: &ThreadQuery) -> Result<Vec<Arc<Thread>>, StoreError> {
-        read::search(&self.database, query).await.map_err(failure)
+    async fn shelf(
+        &self,
+        id: &ThreadId,
+        state_key: &str,
+        label: &str,
+        limit: usize,
+    ) -> Result<(Vec<Value>, usize), StoreError> {
+        let (shelf, limit) = (slot(state_key, label), i64::try_from(limit).unwrap_or(i64::MAX));
+        let rest = "AND shelf = $2 ORDER BY place DESC LIMIT $3";
+        let latest = read::entries(&self.database, id.as_str(), (rest, &[&shelf, &limit]))
+            .await
+            .map_err(failure)?;
+        let sql = "SELECT count(*) FROM asyncagent_state WHERE thread = $1 AND shelf = $2";
+        let count =
+            self.database.query(sql, &[&key(id.as_str()), &shelf]).await.map_err(failure)?;
+        Ok((
+            latest.into_iter().map(|(.., value)| value).collect(),
+            count[0].get::<_, i64>(0) as usize,
+        ))
+    }
+
+    async fn search(&self, query: &ThreadQuery) -> Result<Vec<Found<Thread>>, StoreError> {
+        read::search(&self.database, &self.parts, query).await.map_err(failure)
     }
 
     async fn count(&self, query: &ThreadQuery) -> Result<usize, StoreError> {
-        read::count(&self.database, query).await.map_err(failure)
+        read::count(&self.database, &self.parts, query).await.map_err(failure)
     }
 
     async fn unclaimed(
@@ -207,34 +276,49 @@ impl Store for PostgresStore {
         graph_id: &str,
         need: Need,
         limit: usize,
-    ) -> Result<Vec<Arc<Thread>>, StoreError> {
-        let sql = "SELECT thread FROM asyncagent_threads WHERE unmet_graph = $1 AND unmet_need = $2 ORDER BY updated LIMIT $3";
-        let limit = i64::try_from(limit).unwrap_or(i64::MAX);
-        self.database.values(sql, &[&key(graph_id), &(need as i64), &limit]).await.map_err(failure)
+    ) -> Result<Vec<ThreadId>, StoreError> {
+        let sql = format!(
+            "SELECT {ID} FROM asyncagent_threads WHERE unmet_graph = $1 AND unmet_need BETWEEN $2 AND $3 ORDER BY unmet_need, updated LIMIT $4"
+        );
+        let (first, limit) =
+            (*need.covers().start() as i64, i64::try_from(limit).unwrap_or(i64::MAX));
+        let rows =
+            self.database.query(&sql, &[&key(graph_id), &first, &(need as i64), &limit]).await;
+        Ok(rows.map_err(failure)?.iter().filter_map(|row| id_of(row.get(0), row.get(1))).collect())
     }
 
     async fn count_queued(&self, graph_id: &str) -> Result<usize, StoreError> {
         let sql =
-            "SELECT count(*) FROM asyncagent_threads WHERE unmet_graph = $1 AND unmet_need = $2";
+            "SELECT count(*) FROM asyncagent_threads WHERE unmet_graph = $1 AND unmet_need <= $2";
         let rows = self.database.query(sql, &[&key(graph_id), &(Need::Run as i64)]).await;
         Ok(rows.map_err(failure)?[0].get::<_, i64>(0) as usize)
     }
 
-    async fn abandoned(&self) -> Result<Vec<Arc<Thread>>, StoreError> {
+    async fn abandoned(&self) -> Result<Vec<Abandoned>, StoreError> {
+        if self.attending.is_finished() {
+            return Err(failure(Damage("this node's lease is no longer renewed".into()).into()));
+        }
         // After an outage every lease looks expired, so nodes get one to renew in. This node
         // knows that there was none from its own renewals.
-        let sql = "WITH RECURSIVE holders (node) AS (
+        let holders = "WITH RECURSIVE holders (node) AS (
                        SELECT (SELECT claimed_by FROM asyncagent_threads WHERE claimed_by IS NOT NULL ORDER BY 1 LIMIT 1)
                        UNION ALL
                        SELECT (SELECT claimed_by FROM asyncagent_threads WHERE claimed_by > node ORDER BY 1 LIMIT 1)
-                       FROM holders WHERE node IS NOT NULL)
-                   SELECT thread FROM asyncagent_threads WHERE claimed_by = ANY(ARRAY(
-                       SELECT node FROM holders WHERE node != $1 AND NOT EXISTS (
-                           SELECT FROM asyncagent_nodes WHERE id = node AND NOT closed
-                           AND ($2 OR expires > clock_timestamp()))))";
+                       FROM holders WHERE node IS NOT NULL)";
+        let rest = "WHERE claimed_by = ANY(ARRAY(SELECT node FROM holders WHERE node != $1 AND NOT EXISTS (
+                        SELECT FROM asyncagent_nodes WHERE id = node AND NOT closed AND ($2 OR lease_end > clock_timestamp()))))";
+        let sql = format!("{holders} {}", THREADS.select(With::Nothing, rest));
         let node = &self.node.as_bytes()[..];
         let lenient = !self.presence.is_steady(self.lease);
-        let threads = self.database.values(sql, &[&node, &lenient]).await.map_err(failure)?;
+        let abandoned = |row| {
+            read::with_row(row, |row, blob| {
+                let thread: Option<Arc<Thread>> = self.parts.peek(row, false, blob)?;
+                let id = thread.as_ref().map_or_else(|| row.thread_id.into(), |it| it.id.clone());
+                Ok(Abandoned::new(id, thread.as_deref()))
+            })
+        };
+        let rows = self.database.query(&sql, &[&node, &lenient]).await.map_err(failure)?;
+        let threads = rows.iter().map(abandoned).collect::<Result<_>>().map_err(failure)?;
         // The query itself may have sat out the outage.
         Ok(if lenient || self.presence.is_steady(self.lease) { threads } else { Vec::new() })
     }
@@ -248,15 +332,27 @@ impl Store for PostgresStore {
         let take = async {
             let sql = "UPDATE asyncagent_webhooks SET due = $1, attempts = attempts + 1 WHERE slot = ANY(ARRAY(
                            SELECT slot FROM asyncagent_webhooks WHERE due <= $2 ORDER BY due LIMIT $3 FOR UPDATE SKIP LOCKED))
-                       RETURNING delivery, attempts";
+                       RETURNING delivery, attempts, slot";
             let mut taken = Vec::new();
             for row in self
                 .database
                 .query(sql, &[&nanoseconds(until), &nanoseconds(now), &i64::try_from(limit)?])
                 .await?
             {
-                let (id, run) = parse(row.try_get(0)?)?;
-                taken.push(Delivery { id, run, attempts: row.get::<_, i64>(1).try_into()? });
+                let (json, slot): (&str, &[u8]) = (row.try_get(0)?, row.try_get(2)?);
+                match unless_damaged(
+                    Source::webhook(&String::from_utf8_lossy(slot)).parse(json.as_bytes()),
+                )? {
+                    Some((id, run)) => {
+                        taken.push(Delivery { id, run, attempts: row.get::<_, i64>(1).try_into()? })
+                    }
+                    None => {
+                        _ = self
+                            .database
+                            .query("DELETE FROM asyncagent_webhooks WHERE slot = $1", &[&slot])
+                            .await?
+                    }
+                }
             }
             let due: Option<i64> =
                 self.database.query("SELECT min(due) FROM asyncagent_webhooks", &[]).await?[0]
@@ -290,8 +386,13 @@ impl Store for PostgresStore {
     }
 
     async fn announced(&self) -> Result<Vec<String>, StoreError> {
-        let sql = "SELECT DISTINCT graphs FROM asyncagent_nodes WHERE expires > now() - interval '1 hour'";
-        Ok(self.database.values::<Vec<String>>(sql, &[]).await.map_err(failure)?.concat())
+        let sql = "SELECT DISTINCT graphs FROM asyncagent_nodes WHERE lease_end > now() - interval '1 hour'";
+        let rows = self.database.query(sql, &[]).await.map_err(failure)?;
+        Ok(rows
+            .iter()
+            .flat_map(|row| serde_json::from_str::<Vec<String>>(row.get(0)))
+            .flatten()
+            .collect())
     }
 
     fn sweep_interval(&self) -> Option<Duration> {
@@ -308,7 +409,7 @@ impl Store for PostgresStore {
         let _ = self
             .database
             .query(
-                "UPDATE asyncagent_nodes SET expires = now(), closed = true WHERE id = $1",
+                "UPDATE asyncagent_nodes SET lease_end = now(), closed = true WHERE id = $1",
                 &[&&self.node.as_bytes()[..]],
             )
             .await;

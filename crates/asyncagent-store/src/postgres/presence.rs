@@ -13,7 +13,7 @@ use tokio::{
 use tokio_postgres::AsyncMessage;
 
 use super::database::Database;
-use crate::rows::Result;
+use crate::damage::{Result, failure};
 
 /// Past this many changed threads, looking at everything again is cheaper.
 const MAX_FOREIGN: usize = 16_384;
@@ -91,7 +91,7 @@ impl Presence {
 }
 
 pub const RENEW: &str = "INSERT INTO asyncagent_nodes VALUES ($1, clock_timestamp() + make_interval(secs => $2), $3)
-                         ON CONFLICT (id) DO UPDATE SET expires = excluded.expires, graphs = excluded.graphs";
+                         ON CONFLICT (id) DO UPDATE SET lease_end = excluded.lease_end, graphs = excluded.graphs";
 
 /// Listens and renews on one connection, so that a lease that holds also means that no news was missed.
 pub async fn attend_forever(
@@ -102,7 +102,7 @@ pub async fn attend_forever(
 ) {
     loop {
         let Err(error) = attend(&database, &presence, node, lease).await;
-        tracing::warn!(error = crate::rows::failure(error).cause, "the database can't be reached");
+        tracing::warn!(error = failure(error).cause, "the database can't be reached");
         sleep(Duration::from_millis(250)).await;
     }
 }

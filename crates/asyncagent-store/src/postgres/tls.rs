@@ -22,7 +22,7 @@ use x509_cert::{
     der::{Decode, Encode},
 };
 
-use crate::rows::Result;
+use crate::damage::Result;
 
 pub fn connector(
     mode: Option<&str>,

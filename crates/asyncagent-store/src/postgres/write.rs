@@ -1,28 +1,26 @@
 //! Lock, load, decide, write: the same few statements however large the batch.
 
-use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
-    sync::Arc,
-};
+use std::{collections::HashMap, sync::Arc};
 
 use asyncagent_asgi_local::{
-    Run, ServerError, Thread,
-    store::{Change, Delivery, Facts, NodeId, Op, decide},
+    Run, ServerError, Thread, ThreadStatus,
+    store::{Change, Facts, NodeId, Op, StoreError},
 };
 use asyncagent_core::{RunId, ThreadId, Timestamp};
 use deadpool_postgres::Object;
-use serde_json::to_string;
 
 use super::{
     database::{key, query},
-    presence,
+    read::{self, RUNS, THREADS},
+    writes::Writes,
 };
-use crate::rows::{Result, nanoseconds, parse, status_code};
+use crate::{
+    damage::{Damage, Result, decide, failure},
+    parts::{Parts, Stored},
+    rows::status_code,
+};
 
-type Key = Vec<u8>;
-
-/// Far under the gigabyte that PostgreSQL takes in one statement.
-const STATEMENT_BYTES: usize = 4 << 20;
+pub type Key = Vec<u8>;
 
 /// Advisory locks also cover threads that don't exist yet. Every node takes them in one order:
 /// threads, then roots, each sorted.
@@ -35,38 +33,38 @@ async fn lock(client: &Object, space: i32, keys: &[Key]) -> Result<()> {
 /// What a batch has read, as its own earlier operations have changed it.
 #[derive(Default)]
 struct Loaded {
-    threads: HashMap<ThreadId, Arc<Thread>>,
-    runs: HashMap<(ThreadId, RunId), Arc<Run>>,
+    threads: HashMap<Key, Result<Stored<Thread>, StoreError>>,
+    runs: HashMap<(Key, RunId), Result<Arc<Run>, StoreError>>,
     live_under_root: HashMap<Key, usize>,
 }
 
-async fn load(client: &Object, batch: &[(ThreadId, Op)]) -> Result<Loaded> {
+/// Damage is one operation's error. Any other is the batch's.
+fn sort_out<T>(read: Result<T>) -> Result<Result<T, StoreError>> {
+    match read {
+        Err(error) if error.is::<Damage>() => Ok(Err(failure(error))),
+        read => read.map(Ok),
+    }
+}
+
+async fn load(client: &Object, parts: &Parts, batch: &[(ThreadId, Op)]) -> Result<Loaded> {
     let ids: Vec<_> = batch.iter().map(|(id, _)| key(id.as_str())).collect();
     // A later statement than the lock, so that it sees what the lock's last holder wrote.
     lock(client, 1, &ids).await?;
     let mut loaded = Loaded::default();
-    for row in
-        query(client, "SELECT thread FROM asyncagent_threads WHERE id = ANY($1)", &[&ids]).await?
+    for (id, thread) in
+        read::records(client, parts, THREADS, ("WHERE id = ANY($1)", &[&ids])).await?
     {
-        let thread: Arc<Thread> = parse(row.try_get(0)?)?;
-        loaded.threads.insert(thread.id.clone(), thread);
+        loaded.threads.insert(id, sort_out(thread)?);
     }
+    loaded.set_aside_the_damaged(client).await?;
 
-    let (mut run_ids, mut roots) = (Vec::new(), Vec::new());
-    for (id, op) in batch {
-        let thread = loaded.threads.get(id);
-        run_ids
-            .extend(op.wants_run().filter(|_| thread.is_some()).map(|run_id| key(run_id.as_str())));
-        roots.extend(op.wants_root(thread.map(|thread| &**thread)).map(key));
+    let (mut wanted, mut roots) = (Vec::new(), Vec::new());
+    for (id, (_, op)) in ids.iter().zip(batch) {
+        let thread = loaded.threads.get(id).and_then(|thread| Some(&*thread.as_ref().ok()?.record));
+        wanted.extend(op.wants_run().filter(|_| thread.is_some()).map(|run_id| (id, run_id)));
+        roots.extend(op.wants_root(thread).map(key));
     }
-    if !run_ids.is_empty() {
-        for row in
-            query(client, "SELECT run FROM asyncagent_runs WHERE id = ANY($1)", &[&run_ids]).await?
-        {
-            let run: Arc<Run> = parse(row.try_get(0)?)?;
-            loaded.runs.insert((run.thread_id.clone(), run.id.clone()), run);
-        }
-    }
+    loaded.load_runs(client, parts, &wanted).await?;
     if !roots.is_empty() {
         lock(client, 2, &roots).await?;
         let sql = "SELECT live_root, count(*) FROM asyncagent_threads WHERE live_root = ANY($1) GROUP BY 1";
@@ -79,237 +77,106 @@ async fn load(client: &Object, batch: &[(ThreadId, Op)]) -> Result<Loaded> {
 }
 
 impl Loaded {
-    fn decide(&mut self, id: &ThreadId, op: Op, now: Timestamp) -> Result<Change, ServerError> {
-        let before = self.threads.get(id).cloned();
-        let facts = Facts {
-            run: op
-                .wants_run()
-                .and_then(|run_id| self.runs.get(&(id.clone(), run_id.clone())).cloned()),
-            live_under_root: op
-                .wants_root(before.as_deref())
-                .and_then(|root| self.live_under_root.get(&key(root)).copied())
-                .unwrap_or(0),
-            thread: before.clone(),
-        };
-        let change = decide(id, facts, op, now)?;
+    /// Takes them out of every queue and count. Their JSON stays, for whoever would mend it.
+    async fn set_aside_the_damaged(&self, client: &Object) -> Result<()> {
+        let damaged: Vec<_> =
+            self.threads.iter().filter_map(|(id, thread)| thread.is_err().then_some(id)).collect();
+        if !damaged.is_empty() {
+            let sql = "UPDATE asyncagent_threads SET status = $2, live_root = NULL, unmet_graph = NULL, claimed_by = NULL WHERE id = ANY($1)";
+            query(client, sql, &[&damaged, &status_code(ThreadStatus::Error)]).await?;
+        }
+        Ok(())
+    }
+
+    async fn load_runs(
+        &mut self,
+        client: &Object,
+        parts: &Parts,
+        wanted: &[(&Key, &RunId)],
+    ) -> Result<()> {
+        if wanted.is_empty() {
+            return Ok(());
+        }
+        let ids: Vec<_> = wanted.iter().map(|(_, id)| key(id.as_str())).collect();
+        for (thread, run) in
+            read::records::<Run>(client, parts, RUNS, ("WHERE id = ANY($1)", &[&ids])).await?
+        {
+            match sort_out(run)? {
+                Ok(run) => _ = self.runs.insert((thread, run.record.id.clone()), Ok(run.record)),
+                // Its id can't be read, so it may be any that is wanted of its thread.
+                Err(damage) => {
+                    for (_, id) in wanted.iter().filter(|(wanted, _)| **wanted == thread) {
+                        self.runs
+                            .entry((thread.clone(), (*id).clone()))
+                            .or_insert(Err(damage.clone()));
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn facts(&self, thread: &Key, op: &Op) -> Facts {
+        let mut facts = Facts::default();
+        match self.threads.get(thread) {
+            Some(Err(damage)) => facts.damage = Some(damage.clone()),
+            stored => facts.thread = stored.and_then(|it| Some(it.as_ref().ok()?.record.clone())),
+        }
+        let is_at_hand = |id: &RunId| facts.thread.as_ref().is_some_and(|it| it.run(id).is_some());
+        let wanted = op.wants_run().filter(|id| !is_at_hand(id));
+        match wanted
+            .and_then(|id| self.runs.get(&(thread.clone(), id.clone())))
+            .cloned()
+            .transpose()
+        {
+            Ok(run) => facts.run = run,
+            Err(damage) => facts.damage = Some(damage),
+        }
+        let root = op.wants_root(facts.thread.as_deref());
+        facts.live_under_root =
+            root.and_then(|root| self.live_under_root.get(&key(root)).copied()).unwrap_or(0);
+        facts
+    }
+
+    fn take_in(&mut self, thread: Key, change: &Change, stored: Option<Stored<Thread>>) {
+        let before = self.threads.remove(&thread).and_then(Result::ok).map(|before| before.record);
         for (thread, step) in [(&before, -1), (&change.thread, 1)] {
             if let Some(root) = thread.as_ref().and_then(|thread| thread.live_root()) {
                 let count = self.live_under_root.entry(key(root)).or_default();
                 *count = count.saturating_add_signed(step);
             }
         }
-        self.runs.extend(change.runs.iter().map(|run| ((id.clone(), run.id.clone()), run.clone())));
+        self.runs.extend(
+            change.runs.iter().map(|run| ((thread.clone(), run.id.clone()), Ok(run.clone()))),
+        );
         change
             .deleted_runs
             .iter()
-            .for_each(|run| _ = self.runs.remove(&(id.clone(), run.id.clone())));
-        match &change.thread {
-            Some(thread) => _ = self.threads.insert(id.clone(), thread.clone()),
-            None => {
-                self.threads.remove(id);
-                self.runs.retain(|(thread, _), _| thread != id);
-            }
+            .for_each(|run| _ = self.runs.remove(&(thread.clone(), run.id.clone())));
+        match stored {
+            Some(stored) => _ = self.threads.insert(thread, Ok(stored)),
+            None => self.runs.retain(|(known, _), _| *known != thread),
         }
-        Ok(change)
-    }
-}
-
-/// The net effect of a batch: what to delete, and then what to write.
-#[derive(Default)]
-pub struct Writes {
-    touched: BTreeSet<ThreadId>,
-    deleted: Vec<Key>,
-    /// For each thread, the first position whose stored message goes.
-    truncated: BTreeMap<Key, i64>,
-    deleted_runs: Vec<(Key, i64)>,
-    /// With each thread's place in the batch, which orders those written in one instant.
-    threads: BTreeMap<Key, (i64, Arc<Thread>)>,
-    messages: BTreeMap<(Key, i64), String>,
-    runs: BTreeMap<(Key, i64), Arc<Run>>,
-    state: BTreeMap<(Key, Key), String>,
-    webhooks: BTreeMap<Key, String>,
-    tags: BTreeMap<Key, Vec<i64>>,
-}
-
-impl Writes {
-    pub fn add(&mut self, id: &ThreadId, change: &Change) -> Result<()> {
-        let (thread, first) = (key(id.as_str()), change.first_message as i64);
-        self.touched.insert(id.clone());
-        for Delivery { id, run, .. } in &change.webhooks {
-            self.webhooks.insert(key(id), to_string(&(id, run))?);
-        }
-        let Some(head) = &change.thread else {
-            self.threads.remove(&thread);
-            self.messages.retain(|(known, _), _| *known != thread);
-            self.runs.retain(|(known, _), _| *known != thread);
-            self.state.retain(|(known, _), _| *known != thread);
-            self.tags.insert(thread.clone(), Vec::new());
-            self.deleted.push(thread);
-            return Ok(());
-        };
-        self.tags.extend(change.tags.clone().map(|tags| (thread.clone(), tags)));
-        if change.truncate {
-            self.messages.retain(|(known, position), _| *known != thread || *position < first);
-            self.truncated
-                .entry(thread.clone())
-                .and_modify(|from| *from = first.min(*from))
-                .or_insert(first);
-        }
-        for (position, message) in (first..).zip(&change.messages) {
-            self.messages.insert((thread.clone(), position), to_string(message)?);
-        }
-        for write in &change.state {
-            let slot = key(&to_string(&(&write.key, &write.entry))?);
-            self.state.insert(
-                (thread.clone(), slot),
-                to_string(&(&write.key, &write.entry, &write.value))?,
-            );
-        }
-        self.runs.extend(
-            change.runs.iter().map(|run| ((thread.clone(), run.number as i64), run.clone())),
-        );
-        for place in change.deleted_runs.iter().map(|run| (thread.clone(), run.number as i64)) {
-            self.runs.remove(&place);
-            self.deleted_runs.push(place);
-        }
-        self.threads.insert(thread, (self.touched.len() as i64, head.clone()));
-        Ok(())
-    }
-
-    async fn delete(&self, client: &Object) -> Result<()> {
-        if self.deleted.is_empty() && self.truncated.is_empty() && self.deleted_runs.is_empty() {
-            return Ok(());
-        }
-        let cuts = self
-            .truncated
-            .iter()
-            .map(|(thread, from)| (thread, *from))
-            .chain(self.deleted.iter().map(|thread| (thread, 0)));
-        let (cut_threads, cut_from): (Vec<_>, Vec<_>) = cuts.unzip();
-        let (run_threads, run_numbers): (Vec<_>, Vec<_>) =
-            self.deleted_runs.iter().cloned().unzip();
-        let sql = "WITH
-            a AS (DELETE FROM asyncagent_threads WHERE id = ANY($1)),
-            b AS (DELETE FROM asyncagent_state WHERE thread = ANY($1)),
-            c AS (DELETE FROM asyncagent_runs WHERE thread = ANY($1)),
-            d AS (DELETE FROM asyncagent_messages USING unnest($2::bytea[], $3::bigint[]) AS cut (t, p) WHERE thread = t AND position >= p)
-            DELETE FROM asyncagent_runs USING unnest($4::bytea[], $5::bigint[]) AS gone (t, n) WHERE thread = t AND number = n";
-        query(client, sql, &[&self.deleted, &cut_threads, &cut_from, &run_threads, &run_numbers])
-            .await
-            .map(drop)
-    }
-
-    async fn store_tags(&self, client: &Object) -> Result<()> {
-        if self.tags.is_empty() {
-            return Ok(());
-        }
-        let pairs =
-            self.tags.iter().flat_map(|(thread, tags)| tags.iter().map(move |tag| (thread, *tag)));
-        let (threads, tags): (Vec<_>, Vec<_>) = pairs.unzip();
-        query(
-            client,
-            "DELETE FROM asyncagent_tags WHERE thread = ANY($1)",
-            &[&Vec::from_iter(self.tags.keys())],
-        )
-        .await?;
-        let sql = "INSERT INTO asyncagent_tags SELECT * FROM unnest($1::bytea[], $2::bigint[])";
-        query(client, sql, &[&threads, &tags]).await.map(drop)
-    }
-
-    /// Stores messages until the rest are few enough for one statement, and returns those.
-    async fn store_excess_messages(
-        &self,
-        client: &Object,
-    ) -> Result<(Vec<&Key>, Vec<i64>, Vec<&String>)> {
-        let (mut rest, mut bytes) = ((Vec::new(), Vec::new(), Vec::new()), 0);
-        for ((thread, position), message) in &self.messages {
-            if bytes > STATEMENT_BYTES {
-                let sql = "INSERT INTO asyncagent_messages SELECT * FROM unnest($1::bytea[], $2::bigint[], $3::text[])";
-                let (threads, positions, messages) = std::mem::take(&mut rest);
-                query(client, sql, &[&threads, &positions, &messages]).await?;
-                bytes = 0;
-            }
-            rest.extend([(thread, *position, message)]);
-            bytes += message.len();
-        }
-        Ok(rest)
-    }
-
-    pub async fn store(&self, client: &Object, node: NodeId, now: Timestamp) -> Result<()> {
-        if self.touched.is_empty() {
-            return Ok(());
-        }
-        self.delete(client).await?;
-        self.store_tags(client).await?;
-        fn column<'a, T>(writes: &'a Writes, read: impl Fn(i64, &'a Thread) -> T) -> Vec<T> {
-            writes.threads.values().map(|(place, thread)| read(*place, thread)).collect()
-        }
-        let heads = column(self, |_, thread| to_string(thread))
-            .into_iter()
-            .collect::<Result<Vec<_>, _>>()?;
-        let runs = self.runs.values().map(to_string).collect::<Result<Vec<_>, _>>()?;
-        let (message_threads, positions, messages) = self.store_excess_messages(client).await?;
-        let (run_threads, numbers): (Vec<_>, Vec<_>) = self.runs.keys().cloned().unzip();
-        let (state_threads, slots): (Vec<_>, Vec<_>) = self.state.keys().cloned().unzip();
-        let sql = "WITH
-            a AS (INSERT INTO asyncagent_threads SELECT * FROM unnest($1::bytea[], $2::bytea[], $3::bigint[], $4::bigint[], $5::bigint[],
-                      $6::bytea[], $7::bytea[], $8::bigint[], $9::bytea[], $10::text[])
-                  ON CONFLICT (id) DO UPDATE SET (parent, updated, status, live_root, unmet_graph, unmet_need, claimed_by, thread) =
-                      (excluded.parent, excluded.updated, excluded.status, excluded.live_root, excluded.unmet_graph,
-                       excluded.unmet_need, excluded.claimed_by, excluded.thread)),
-            b AS (INSERT INTO asyncagent_messages SELECT * FROM unnest($11::bytea[], $12::bigint[], $13::text[])),
-            c AS (INSERT INTO asyncagent_runs SELECT * FROM unnest($14::bytea[], $15::bigint[], $16::bytea[], $17::text[])
-                  ON CONFLICT (thread, number) DO UPDATE SET run = excluded.run),
-            d AS (INSERT INTO asyncagent_state SELECT * FROM unnest($18::bytea[], $19::bytea[], $20::text[])
-                  ON CONFLICT (thread, slot) DO UPDATE SET entry = excluded.entry),
-            e AS (INSERT INTO asyncagent_webhooks SELECT slot, $23, 0, delivery FROM unnest($21::bytea[], $22::text[]) AS new (slot, delivery)
-                  ON CONFLICT DO NOTHING)
-            SELECT pg_notify('asyncagent', news) FROM unnest($24::text[]) AS news";
-        let params: [&(dyn tokio_postgres::types::ToSql + Sync); 24] = [
-            &Vec::from_iter(self.threads.keys()),
-            &column(self, |_, thread| thread.parent().map(key)),
-            &column(self, |place, thread| nanoseconds(thread.created_at) + place),
-            &column(self, |place, thread| nanoseconds(thread.updated_at) + place),
-            &column(self, |_, thread| status_code(thread.status())),
-            &column(self, |_, thread| thread.live_root().map(key)),
-            &column(self, |_, thread| thread.unmet_need().map(|(graph, _)| key(graph))),
-            &column(self, |_, thread| thread.unmet_need().map(|(_, need)| need as i64)),
-            &column(self, |_, thread| {
-                thread.claim.map(|claim| claim.owner.node.as_bytes().to_vec())
-            }),
-            &heads,
-            &message_threads,
-            &positions,
-            &messages,
-            &run_threads,
-            &numbers,
-            &Vec::from_iter(self.runs.values().map(|run| key(run.id.as_str()))),
-            &runs,
-            &state_threads,
-            &slots,
-            &Vec::from_iter(self.state.values()),
-            &Vec::from_iter(self.webhooks.keys()),
-            &Vec::from_iter(self.webhooks.values()),
-            &nanoseconds(now),
-            &presence::news(node, &self.touched),
-        ];
-        query(client, sql, &params).await.map(drop)
     }
 }
 
 /// Everything between `BEGIN` and `COMMIT`.
 pub async fn apply(
     client: &Object,
+    parts: &Parts,
     node: NodeId,
     batch: Vec<(ThreadId, Op)>,
     now: Timestamp,
 ) -> Result<Vec<Result<Change, ServerError>>> {
     let (mut loaded, mut writes, mut outcomes) =
-        (load(client, &batch).await?, Writes::default(), Vec::new());
+        (load(client, parts, &batch).await?, Writes::default(), Vec::new());
     for (id, op) in batch {
-        let outcome = loaded.decide(&id, op, now);
+        let thread = key(id.as_str());
+        let outcome = decide(&id, loaded.facts(&thread, &op), op, now);
         if let Ok(change @ Change { dirty: true, .. }) = &outcome {
-            writes.add(&id, change)?;
+            let before = loaded.threads.get(&thread).and_then(|before| before.as_ref().ok());
+            let stored = writes.add(parts, &id, before, change)?;
+            loaded.take_in(thread, change, stored);
         }
         outcomes.push(outcome);
     }

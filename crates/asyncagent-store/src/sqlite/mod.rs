@@ -16,16 +16,25 @@ use std::{
 };
 
 use asyncagent_asgi_local::{
-    Run, RunQuery, ServerError, Thread, ThreadQuery,
-    store::{Change, Delivery, ForeignChanges, Need, NodeId, Op, Store, StoreError},
+    Letter, Run, RunQuery, ServerError, Thread, ThreadQuery,
+    store::{
+        Abandoned, Change, Delivery, ForeignChanges, Found, FoundRun, Need, NodeId, Op, StateQuery,
+        Store, StoreError,
+    },
 };
 use asyncagent_core::{JsonMap, Message, RunId, ThreadId, Timestamp, async_trait};
 use parking_lot::Mutex;
 use presence::Presence;
 use recent::Recent;
 use rusqlite::Connection;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use tokio::sync::Semaphore;
 
-use crate::rows::{Failure, Result, failure};
+use crate::{
+    damage::{Failure, Result, failure},
+    parts::Parts,
+};
 
 /// How many messages are read in place. More are read on a thread that may block.
 const QUICK_READ: usize = 32;
@@ -42,7 +51,10 @@ struct Shared {
     writer: Mutex<Option<Connection>>,
     /// Used only while `writer` is held.
     recent: Mutex<Recent>,
+    parts: Parts,
     readers: Mutex<Vec<Connection>>,
+    /// Each scan holds a connection, and so two open files.
+    scans: Semaphore,
     /// The revision up to which other processes' writes are known, and when one last wrote.
     foreign: Mutex<(i64, Option<Instant>)>,
 }
@@ -62,10 +74,21 @@ impl SqliteStore {
     /// For a read that may take long.
     async fn scan<T: Send + 'static>(
         &self,
-        read: impl FnOnce(&Connection) -> Result<T> + Send + 'static,
+        read: impl FnOnce(&Connection, &Parts) -> Result<T> + Send + 'static,
     ) -> Result<T, StoreError> {
-        let shared = self.0.clone();
-        blocking(move || shared.read(read)).await
+        let (shared, _turn) = (self.0.clone(), self.0.scans.acquire().await);
+        blocking(move || shared.read(|db| read(db, &shared.parts))).await
+    }
+
+    async fn log<T: DeserializeOwned + Send + 'static>(
+        &self,
+        log: read::Log,
+        id: &ThreadId,
+        range: Range<usize>,
+    ) -> Result<Vec<T>, StoreError> {
+        let (id, quick) = (id.clone(), range.len() <= QUICK_READ);
+        let read = move |db: &Connection| read::log(db, log, &id, range);
+        if quick { self.0.read(read).map_err(failure) } else { self.scan(|db, _| read(db)).await }
     }
 
     async fn write<T: Send + 'static>(
@@ -103,7 +126,8 @@ impl Shared {
         let path = path.canonicalize()?;
         let mut writer = schema::connect(&path)?;
         schema::inspect(&writer)?;
-        let (presence, prepared) = Presence::join(&path, || schema::prepare(&mut writer))?;
+        let (presence, prepared) =
+            Presence::join(&path, |is_alone| schema::prepare(&mut writer, is_alone))?;
         prepared?;
         write::forget_old_writers(&writer)?;
         let foreign = Mutex::new((read::revision(&writer)?, None));
@@ -112,7 +136,9 @@ impl Shared {
             presence,
             writer: Mutex::new(Some(writer)),
             recent: Mutex::default(),
+            parts: Parts::default(),
             readers: Mutex::default(),
+            scans: Semaphore::new(SPARE_READERS),
             foreign,
         })
     }
@@ -142,11 +168,17 @@ impl Store for SqliteStore {
         now: Timestamp,
     ) -> Result<Vec<Result<Change, ServerError>>, StoreError> {
         let (node, shared) = (self.node(), self.0.clone());
-        self.write(move |db| write::commit(db, &mut shared.recent.lock(), node, batch, now)).await
+        self.write(move |db| {
+            write::commit(db, (&mut shared.recent.lock(), &shared.parts), node, batch, now)
+        })
+        .await
     }
 
     async fn thread(&self, id: &ThreadId) -> Result<Option<Arc<Thread>>, StoreError> {
-        Ok(self.0.read(|db| rows::thread(db, id)).map_err(failure)?.map(|(_, thread)| thread))
+        let read = |db: &Connection| {
+            rows::thread(db, &self.0.parts, id)?.map(|(_, thread)| thread).transpose()
+        };
+        Ok(self.0.read(read).map_err(failure)?.map(|thread| thread.record))
     }
 
     async fn run(
@@ -154,12 +186,12 @@ impl Store for SqliteStore {
         thread: Option<&ThreadId>,
         id: &RunId,
     ) -> Result<Option<Arc<Run>>, StoreError> {
-        self.0.read(|db| rows::run(db, thread, id)).map_err(failure)
+        self.0.read(|db| rows::run(db, &self.0.parts, thread, id)).map_err(failure)
     }
 
-    async fn runs(&self, query: &RunQuery) -> Result<Vec<Arc<Run>>, StoreError> {
+    async fn runs(&self, query: &RunQuery) -> Result<Vec<FoundRun>, StoreError> {
         let query = query.clone();
-        self.scan(move |db| read::runs(db, &query)).await
+        self.scan(move |db, parts| read::runs(db, parts, &query)).await
     }
 
     async fn messages(
@@ -167,24 +199,37 @@ impl Store for SqliteStore {
         id: &ThreadId,
         range: Range<usize>,
     ) -> Result<Vec<Message>, StoreError> {
-        let (id, quick) = (id.clone(), range.len() <= QUICK_READ);
-        let read = move |db: &Connection| read::messages(db, &id, range);
-        if quick { self.0.read(read).map_err(failure) } else { self.scan(read).await }
+        self.log(read::MESSAGES, id, range).await
     }
 
-    async fn state(&self, id: &ThreadId) -> Result<JsonMap, StoreError> {
+    async fn inbox(&self, id: &ThreadId, range: Range<usize>) -> Result<Vec<Letter>, StoreError> {
+        self.log(read::INBOX, id, range).await
+    }
+
+    async fn state(&self, id: &ThreadId, query: StateQuery) -> Result<JsonMap, StoreError> {
         let id = id.clone();
-        self.scan(move |db| read::state(db, &id)).await
+        self.scan(move |db, _| read::state(db, &id, query)).await
     }
 
-    async fn search(&self, query: &ThreadQuery) -> Result<Vec<Arc<Thread>>, StoreError> {
+    async fn shelf(
+        &self,
+        id: &ThreadId,
+        key: &str,
+        label: &str,
+        limit: usize,
+    ) -> Result<(Vec<Value>, usize), StoreError> {
+        let (id, key, label) = (id.clone(), key.to_owned(), label.to_owned());
+        self.scan(move |db, _| read::shelf(db, &id, &key, &label, limit)).await
+    }
+
+    async fn search(&self, query: &ThreadQuery) -> Result<Vec<Found<Thread>>, StoreError> {
         let query = query.clone();
-        self.scan(move |db| read::search(db, &query)).await
+        self.scan(move |db, parts| read::search(db, parts, &query)).await
     }
 
     async fn count(&self, query: &ThreadQuery) -> Result<usize, StoreError> {
         let query = query.clone();
-        self.scan(move |db| read::count(db, &query)).await
+        self.scan(move |db, parts| read::count(db, parts, &query)).await
     }
 
     async fn unclaimed(
@@ -192,23 +237,20 @@ impl Store for SqliteStore {
         graph_id: &str,
         need: Need,
         limit: usize,
-    ) -> Result<Vec<Arc<Thread>>, StoreError> {
+    ) -> Result<Vec<ThreadId>, StoreError> {
         let graph_id = graph_id.to_owned();
-        self.scan(move |db| read::unclaimed(db, &graph_id, need, limit)).await
+        self.scan(move |db, _| read::unclaimed(db, &graph_id, need, limit)).await
     }
 
     async fn count_queued(&self, graph_id: &str) -> Result<usize, StoreError> {
-        let (sql, graph_id) = (
-            "SELECT count(*) FROM threads WHERE unmet_graph = ? AND unmet_need = ?",
-            graph_id.to_owned(),
-        );
-        self.scan(move |db| Ok(db.query_row(sql, (graph_id, Need::Run as i64), |row| row.get(0))?))
-            .await
+        let sql = "SELECT count(*) FROM threads WHERE unmet_graph = ? AND unmet_need <= ?";
+        let params = (graph_id.to_owned(), Need::Run as i64);
+        self.scan(move |db, _| Ok(db.query_row(sql, params, |row| row.get(0))?)).await
     }
 
-    async fn abandoned(&self) -> Result<Vec<Arc<Thread>>, StoreError> {
+    async fn abandoned(&self) -> Result<Vec<Abandoned>, StoreError> {
         let shared = self.0.clone();
-        self.scan(move |db| read::abandoned(db, &shared.presence)).await
+        self.scan(move |db, parts| read::abandoned(db, parts, &shared.presence)).await
     }
 
     async fn take_webhooks(

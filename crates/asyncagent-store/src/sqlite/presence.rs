@@ -17,8 +17,8 @@ pub struct Presence {
 }
 
 impl Presence {
-    /// Joins, and runs `setup` while no other process is joining.
-    pub fn join<T>(database: &Path, setup: impl FnOnce() -> T) -> io::Result<(Self, T)> {
+    /// Joins, and runs `setup` while no other process is joining. It is told whether this one is alone.
+    pub fn join<T>(database: &Path, setup: impl FnOnce(bool) -> T) -> io::Result<(Self, T)> {
         let mut folder = database.as_os_str().to_owned();
         folder.push("-nodes");
         let this = Self { node: NodeId::new_v4(), folder: folder.into(), held: Mutex::default() };
@@ -31,11 +31,16 @@ impl Presence {
         let file = File::create(this.file(this.node))?;
         file.lock()?;
         *this.held.lock() = Some(file);
-        Ok((this, setup()))
+        let outcome = setup(this.is_alone()?);
+        Ok((this, outcome))
+    }
+
+    pub fn is_alone(&self) -> io::Result<bool> {
+        Ok(self.nodes()?.into_iter().all(|node| node == self.node || !self.is_alive(node)))
     }
 
     /// The nodes that have a file, dead or alive.
-    pub fn nodes(&self) -> io::Result<Vec<NodeId>> {
+    fn nodes(&self) -> io::Result<Vec<NodeId>> {
         let node = |entry: fs::DirEntry| entry.file_name().to_str()?.parse().ok();
         fs::read_dir(&self.folder)?.filter_map(|entry| entry.map(node).transpose()).collect()
     }

@@ -1,109 +1,219 @@
-use std::{ops::Range, sync::Arc};
+use std::ops::Range;
 
 use asyncagent_asgi_local::{
-    Run, RunQuery, SortBy, Thread, ThreadQuery,
-    store::{ForeignChanges, Need, NodeId, tags},
+    RunQuery, SortBy, Thread, ThreadQuery,
+    store::{
+        Abandoned, ForeignChanges, Found, FoundRun, Need, NodeId, StateQuery, set_state, tags,
+    },
 };
-use asyncagent_core::{JsonMap, Message, ThreadId};
-use rusqlite::{Connection, params};
+use asyncagent_core::{JsonMap, ThreadId};
+use rusqlite::{Connection, OptionalExtension, Params, params};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
 
 use super::{
-    Result,
     presence::Presence,
-    rows::{self, all, page},
+    rows::{self, RUN, THREAD, bytes},
 };
-
-use crate::rows::{COMMON_TAG, narrowing};
+use crate::{
+    damage::{Result, Source},
+    parts::{Parts, Query},
+    rows::{COMMON_TAG, Page, narrowing},
+};
 
 /// Past this many changed threads, looking at everything again is cheaper.
 const MAX_FOREIGN: usize = 4096;
 
-pub fn messages(db: &Connection, id: &ThreadId, range: Range<usize>) -> Result<Vec<Message>> {
-    let sql = "SELECT message FROM threads, messages
-               WHERE id = ? AND key >= (n << 24) + ? AND key < (n << 24) + min(?, 1 << 24) ORDER BY key";
-    all(db, sql, params![id.as_str(), range.start, range.end.min(u32::MAX as usize)])
+/// A table that each thread appends to: the statement that reads a range, and what a row is.
+pub type Log = (&'static str, &'static str);
+
+pub const MESSAGES: Log = (
+    "SELECT message FROM threads, messages WHERE id = ? AND key >= (n << 24) + ? AND key < (n << 24) + ? ORDER BY key",
+    "a message",
+);
+pub const INBOX: Log = (
+    "SELECT letter FROM threads, inbox WHERE id = ? AND key >= (n << 24) + ? AND key < (n << 24) + ? ORDER BY key",
+    "an answer",
+);
+
+pub fn log<T: DeserializeOwned>(
+    db: &Connection,
+    (sql, what): Log,
+    id: &ThreadId,
+    range: Range<usize>,
+) -> Result<Vec<T>> {
+    let [from, to] = [range.start, range.end].map(|place| place.min(1 << 24));
+    values(db, sql, (id.as_str(), from, to), Source(id.as_str(), what))
 }
 
-pub fn state(db: &Connection, id: &ThreadId) -> Result<JsonMap> {
-    let mut statement = db.prepare_cached(
-        "SELECT key, entry, value FROM threads, state WHERE id = ? AND state.thread = n",
-    )?;
-    let (mut rows, mut state) = (statement.query([id.as_str()])?, JsonMap::new());
-    while let Some(row) = rows.next()? {
-        let entries =
-            state.entry(row.get_ref(0)?.as_str()?).or_insert_with(|| JsonMap::new().into());
-        entries[row.get_ref(1)?.as_str()?] = rows::json(row, 2)?;
+fn values<T: DeserializeOwned>(
+    db: &Connection,
+    sql: &str,
+    params: impl Params,
+    source: Source<'_>,
+) -> Result<Vec<T>> {
+    db.prepare_cached(sql)?.query_and_then(params, |row| source.parse(bytes(row, 0)?))?.collect()
+}
+
+pub fn state(db: &Connection, id: &ThreadId, query: StateQuery) -> Result<JsonMap> {
+    let mut state = JsonMap::new();
+    let mut read = |condition: &str, params: &[&str]| -> Result<()> {
+        let sql = format!(
+            "SELECT key, entry, value FROM threads, state WHERE id = ? AND state.thread = n {condition}"
+        );
+        let mut statement = db.prepare_cached(&sql)?;
+        let mut rows = statement.query(rusqlite::params_from_iter(params))?;
+        while let Some(row) = rows.next()? {
+            let value = Source(id.as_str(), "an entry of its state").parse(bytes(row, 2)?)?;
+            set_state(&mut state, row.get_ref(0)?.as_str()?, row.get_ref(1)?.as_str()?, value);
+        }
+        Ok(())
+    };
+    match query {
+        StateQuery::All => read("", &[id.as_str()])?,
+        StateQuery::Unshelved => read("AND shelf IS NULL", &[id.as_str()])?,
+        StateQuery::Named(key, entries) => entries
+            .iter()
+            .try_for_each(|entry| read("AND key = ? AND entry = ?", &[id.as_str(), &key, entry]))?,
     }
     Ok(state)
 }
 
-pub fn runs(db: &Connection, query: &RunQuery) -> Result<Vec<Arc<Run>>> {
-    let (window, keep) = ((query.offset, query.limit), |run: &Arc<Run>| query.matches(run));
-    let Some(id) = &query.thread_id else {
-        return page(db, "SELECT run FROM runs ORDER BY key DESC", [], window, keep);
-    };
-    let sql = "SELECT run FROM threads, runs WHERE threads.id = ? AND key >= n << 24 AND key < (n + 1) << 24 ORDER BY key DESC";
-    page(db, sql, [id.as_str()], window, keep)
+pub fn shelf(
+    db: &Connection,
+    id: &ThreadId,
+    key: &str,
+    label: &str,
+    limit: usize,
+) -> Result<(Vec<Value>, usize)> {
+    const FROM: &str =
+        "FROM threads, state WHERE id = ? AND state.thread = n AND key = ? AND shelf = ?";
+    let sql = format!("SELECT value {FROM} ORDER BY place DESC LIMIT ?");
+    let source = Source(id.as_str(), "an entry of its state");
+    let latest = values(db, &sql, (id.as_str(), key, label, limit.min(u32::MAX as usize)), source)?;
+    let mut count = db.prepare_cached(&format!("SELECT count(*) {FROM}"))?;
+    Ok((latest, count.query_row((id.as_str(), key, label), |row| row.get(0))?))
 }
+
+/// Tries the rows against the query, until the page is full.
+fn fill<Q: Query>(
+    db: &Connection,
+    parts: &Parts,
+    (sql, params): (&str, impl Params),
+    query: &Q,
+    page: &mut Page<Q::Found>,
+) -> Result<()> {
+    let mut statement = db.prepare_cached(sql)?;
+    let mut rows = statement.query(params)?;
+    while !page.is_full()
+        && let Some(row) = rows.next()?
+    {
+        let (row, blob) = rows::record(db, row)?;
+        page.offer(query.try_row(parts, row, blob)?);
+    }
+    Ok(())
+}
+
+pub fn runs(db: &Connection, parts: &Parts, query: &RunQuery) -> Result<Vec<FoundRun>> {
+    let mut page = Page::new(query.offset, query.limit);
+    match &query.thread_id {
+        Some(id) => {
+            let sql = format!(
+                "SELECT {RUN} FROM threads, runs WHERE threads.id = ? AND key >= n << 24 AND key < (n + 1) << 24 ORDER BY key DESC"
+            );
+            fill(db, parts, (&sql, [id.as_str()]), query, &mut page)?;
+        }
+        None => {
+            let sql = format!(
+                "SELECT {RUN} FROM runs CROSS JOIN threads ON n = key >> 24 ORDER BY created DESC, key DESC"
+            );
+            fill(db, parts, (&sql, []), query, &mut page)?;
+        }
+    }
+    Ok(page.found)
+}
+
+/// A thread's revision, number and id, by any of which a search can be ordered.
+type Place = (i64, i64, String);
 
 /// The threads that the query names by id, by parent or by a rare tag, if it does.
-fn named(db: &Connection, query: &ThreadQuery) -> Result<Option<Vec<Arc<Thread>>>> {
-    match (&query.ids, query.parent()) {
-        (Some(ids), _) => ids
-            .iter()
-            .filter_map(|id| rows::thread(db, id).transpose())
-            .map(|row| Ok(row?.1))
-            .collect::<Result<_>>()
-            .map(Some),
+fn named(db: &Connection, query: &ThreadQuery) -> Result<Option<Vec<Place>>> {
+    let place = |row: &rusqlite::Row<'_>| Place::try_from(row);
+    let select = |rest: &str| db.prepare_cached(&format!("SELECT revision, n, id FROM {rest}"));
+    let places: rusqlite::Result<_> = match (&query.ids, query.parent()) {
+        (Some(ids), _) => {
+            let mut find = select("threads WHERE id = ?")?;
+            ids.iter()
+                .filter_map(|id| find.query_row([id.as_str()], place).optional().transpose())
+                .collect()
+        }
         (None, Some(parent)) => {
-            all(db, "SELECT thread FROM threads WHERE parent = ?", [parent]).map(Some)
+            select("threads WHERE parent = ?")?.query_map([parent], place)?.collect()
         }
         (None, None) => {
-            let mut count = db.prepare_cached(
-                "SELECT count(*) FROM (SELECT 1 FROM tags WHERE tag = ? LIMIT ?)",
-            )?;
-            for tag in tags(&query.metadata) {
-                if count.query_row((tag, COMMON_TAG), |row| row.get::<_, usize>(0))? < COMMON_TAG {
-                    let sql = "SELECT threads.thread FROM tags, threads WHERE tag = ? AND n = tags.thread";
-                    return all(db, sql, [tag]).map(Some);
-                }
-            }
-            Ok(None)
+            let Some(tag) = rare_tag(db, query)? else { return Ok(None) };
+            select("tags, threads WHERE tag = ? AND n = tags.thread")?
+                .query_map([tag], place)?
+                .collect()
+        }
+    };
+    Ok(Some(places?))
+}
+
+fn rare_tag(db: &Connection, query: &ThreadQuery) -> Result<Option<i64>> {
+    let mut count =
+        db.prepare_cached("SELECT count(*) FROM (SELECT 1 FROM tags WHERE tag = ? LIMIT ?)")?;
+    for tag in tags(&query.metadata) {
+        if count.query_row((tag, COMMON_TAG), |row| row.get::<_, usize>(0))? < COMMON_TAG {
+            return Ok(Some(tag));
         }
     }
+    Ok(None)
 }
 
-pub fn search(db: &Connection, query: &ThreadQuery) -> Result<Vec<Arc<Thread>>> {
-    if let Some(threads) = named(db, query)? {
-        return Ok(query.page(threads.into_iter()));
-    }
-    let column = match query.sort_by {
-        SortBy::UpdatedAt => "revision",
-        SortBy::CreatedAt => "n",
-        SortBy::Id => "id",
+fn fill_with_threads(
+    db: &Connection,
+    parts: &Parts,
+    query: &ThreadQuery,
+    page: &mut Page<Found<Thread>>,
+) -> Result<()> {
+    let Some(mut places) = named(db, query)? else {
+        let column = match query.sort_by {
+            SortBy::UpdatedAt => "revision",
+            SortBy::CreatedAt => "n",
+            SortBy::Id => "id",
+        };
+        let (narrowed, direction) =
+            (narrowing(query, "revision"), if query.ascending { "ASC" } else { "DESC" });
+        let sql =
+            format!("SELECT {THREAD} FROM threads WHERE {narrowed} ORDER BY {column} {direction}");
+        return fill(db, parts, (&sql, []), query, page);
     };
-    let direction = if query.ascending { "ASC" } else { "DESC" };
-    let sql = format!(
-        "SELECT thread FROM threads WHERE {} ORDER BY {column} {direction}",
-        narrowing(query, "revision")
-    );
-    page(db, &sql, [], (query.offset, query.limit), |thread: &Arc<Thread>| query.matches(thread))
+    places.sort_unstable_by(|a, b| match query.sort_by {
+        SortBy::UpdatedAt => a.cmp(b),
+        SortBy::CreatedAt => a.1.cmp(&b.1),
+        SortBy::Id => a.2.cmp(&b.2),
+    });
+    places.dedup();
+    if !query.ascending {
+        places.reverse();
+    }
+    let sql = format!("SELECT {THREAD} FROM threads WHERE n = ?");
+    places.iter().try_for_each(|(_, n, _)| fill(db, parts, (&sql, [n]), query, page))
 }
 
-pub fn count(db: &Connection, query: &ThreadQuery) -> Result<usize> {
-    if let Some(threads) = named(db, query)? {
-        return Ok(query.count(threads.into_iter()));
+pub fn search(db: &Connection, parts: &Parts, query: &ThreadQuery) -> Result<Vec<Found<Thread>>> {
+    let (snapshot, mut page) = (db.unchecked_transaction()?, Page::new(query.offset, query.limit));
+    fill_with_threads(&snapshot, parts, query, &mut page).map(|()| page.found)
+}
+
+pub fn count(db: &Connection, parts: &Parts, query: &ThreadQuery) -> Result<usize> {
+    if query.metadata.is_empty() && query.ids.is_none() {
+        let sql = format!("SELECT count(*) FROM threads WHERE {}", narrowing(query, "revision"));
+        return Ok(db.query_row(&sql, [], |row| row.get(0))?);
     }
-    let from = format!("FROM threads WHERE {}", narrowing(query, "revision"));
-    if query.metadata.is_empty() {
-        return Ok(db.query_row(&format!("SELECT count(*) {from}"), [], |row| row.get(0))?);
-    }
-    let mut count = 0;
-    page(db, &format!("SELECT thread {from}"), [], (0, None), |thread: &Thread| {
-        count += usize::from(query.matches(thread));
-        false
-    })?;
-    Ok(count)
+    let (snapshot, mut page) = (db.unchecked_transaction()?, Page::counting());
+    fill_with_threads(&snapshot, parts, query, &mut page).map(|()| page.count())
 }
 
 pub fn unclaimed(
@@ -111,19 +221,31 @@ pub fn unclaimed(
     graph_id: &str,
     need: Need,
     limit: usize,
-) -> Result<Vec<Arc<Thread>>> {
-    let sql =
-        "SELECT thread FROM threads WHERE unmet_graph = ? AND unmet_need = ? ORDER BY revision";
-    page(db, sql, params![graph_id, need as i64], (0, Some(limit)), |_| true)
+) -> Result<Vec<ThreadId>> {
+    let mut statement = db.prepare_cached(
+        "SELECT id FROM threads WHERE unmet_graph = ? AND unmet_need BETWEEN ? AND ? ORDER BY unmet_need, revision",
+    )?;
+    let params = (graph_id, *need.covers().start() as i64, need as i64);
+    let ids = statement.query_and_then(params, |row| Ok(row.get_ref(0)?.as_str()?.into()))?;
+    ids.take(limit).collect()
 }
 
-pub fn abandoned(db: &Connection, presence: &Presence) -> Result<Vec<Arc<Thread>>> {
+pub fn abandoned(db: &Connection, parts: &Parts, presence: &Presence) -> Result<Vec<Abandoned>> {
     let (mut threads, mut after) = (Vec::new(), [0; 16]);
     // One step through the index for each node, however many threads it holds.
     let mut next = db.prepare_cached("SELECT min(claimed_by) FROM threads WHERE claimed_by > ?")?;
     while let Some(node) = next.query_row([after], |row| row.get::<_, Option<[u8; 16]>>(0))? {
         if !presence.is_alive(NodeId::from_bytes(node)) {
-            threads.extend(all(db, "SELECT thread FROM threads WHERE claimed_by = ?", [node])?);
+            let mut statement =
+                db.prepare_cached(&format!("SELECT {THREAD} FROM threads WHERE claimed_by = ?"))?;
+            let mut rows = statement.query([node])?;
+            while let Some(row) = rows.next()? {
+                let (row, blob) = rows::record(db, row)?;
+                threads.push(Abandoned::new(
+                    row.thread_id.into(),
+                    parts.peek(row, false, blob)?.as_deref(),
+                ));
+            }
         }
         after = node;
     }

@@ -1,10 +1,12 @@
 //! The threads that this process wrote last. A task's writes come close together, and each would
 //! otherwise begin by reading and parsing what the one before it wrote.
 
-use std::{collections::HashMap, sync::Arc};
+use std::collections::HashMap;
 
 use asyncagent_asgi_local::Thread;
 use asyncagent_core::ThreadId;
+
+use crate::parts::{Columns, Stored};
 
 /// Each of two generations has at most this many threads, of at most this many bytes.
 const GENERATION: usize = 1_024;
@@ -14,12 +16,12 @@ const LARGEST: usize = 4_096;
 pub struct Recent {
     /// The file's revision as of which they are right.
     pub revision: Option<i64>,
-    generations: [HashMap<ThreadId, (i64, Arc<Thread>)>; 2],
+    generations: [HashMap<ThreadId, (i64, Stored<Thread>)>; 2],
 }
 
 impl Recent {
     /// The thread with its row's number.
-    pub fn get(&self, id: &ThreadId) -> Option<(i64, Arc<Thread>)> {
+    pub fn get(&self, id: &ThreadId) -> Option<(i64, Stored<Thread>)> {
         self.generations.iter().find_map(|threads| threads.get(id)).cloned()
     }
 
@@ -27,14 +29,14 @@ impl Recent {
         self.generations.iter_mut().for_each(|threads| _ = threads.remove(id));
     }
 
-    pub fn keep(&mut self, n: i64, thread: &Arc<Thread>, bytes: usize) {
-        if bytes > LARGEST {
-            return self.forget(&thread.id);
+    pub fn keep(&mut self, n: i64, thread: Stored<Thread>, (json, parts): &Columns) {
+        if json.len() > LARGEST || parts.is_some() {
+            return self.forget(&thread.record.id);
         }
         if self.generations[0].len() == GENERATION {
             self.generations.swap(0, 1);
             self.generations[0].clear();
         }
-        self.generations[0].insert(thread.id.clone(), (n, thread.clone()));
+        self.generations[0].insert(thread.record.id.clone(), (n, thread));
     }
 }

@@ -4,18 +4,26 @@ use std::sync::Arc;
 
 use asyncagent_asgi_local::{Run, Thread};
 use asyncagent_core::{RunId, ThreadId};
-use rusqlite::{Connection, Params, Row};
-use serde::de::DeserializeOwned;
+use rusqlite::{Connection, OptionalExtension};
 
-use crate::rows::{Page, Result, parse};
+use crate::{
+    damage::{Damage, Result},
+    parts::{Blobs, Parts, Row, Stored},
+};
 
 const PLACES: usize = 1 << 24;
 
-/// The key of a thread's message or run.
+/// What [`record`] reads. A run's also needs its thread to be joined.
+pub const THREAD: &str = "n, threads.id, threads.thread, threads.parts";
+pub const RUN: &str = "n, threads.id, run, runs.parts";
+
+/// The key of a thread's message, run or letter.
 pub fn key(thread: i64, place: usize) -> Result<i64> {
     match place < PLACES {
         true => Ok(thread << 24 | place as i64),
-        false => Err(format!("a thread can't have more than {PLACES} messages or runs").into()),
+        false => {
+            Err(Damage(format!("a thread can't have more than {PLACES} messages or runs")).into())
+        }
     }
 }
 
@@ -24,39 +32,48 @@ pub fn keys_from(thread: i64, place: usize) -> Result<[i64; 2]> {
     Ok([key(thread, place)?, key(thread, PLACES - 1)?])
 }
 
-pub fn json<T: DeserializeOwned>(row: &Row<'_>, column: usize) -> Result<T> {
-    parse(row.get_ref(column)?.as_str()?)
+pub fn bytes<'a>(row: &'a rusqlite::Row<'_>, column: usize) -> Result<&'a [u8]> {
+    Ok(row.get_ref(column)?.as_bytes()?)
 }
 
-/// A [`Page`] of the JSON in each row's first column.
-pub fn page<T: DeserializeOwned>(
+/// The row, and a way to read its parts. While its statement is open, they are of the same moment.
+pub fn record<'a>(db: &'a Connection, row: &'a rusqlite::Row<'_>) -> Result<(Row<'a>, impl Blobs)> {
+    let n: i64 = row.get(0)?;
+    let blob = move |name: &str| {
+        let mut read =
+            db.prepare_cached("SELECT value FROM blobs WHERE thread = ? AND name = ?")?;
+        Ok(read.query_row((n, name), |row| row.get(0)).optional()?)
+    };
+    let (thread_id, parts) = (row.get_ref(1)?.as_str()?, row.get_ref(3)?.as_str_or_null()?);
+    Ok((Row { thread_id, json: bytes(row, 2)?, parts }, blob))
+}
+
+/// A thread's number, and the thread unless it is damaged.
+pub fn thread(
     db: &Connection,
-    sql: &str,
-    params: impl Params,
-    window: (usize, Option<usize>),
-    keep: impl FnMut(&T) -> bool,
-) -> Result<Vec<T>> {
-    let mut statement = db.prepare_cached(sql)?;
-    let (mut rows, mut page) = (statement.query(params)?, Page::new(window, keep));
-    while !page.is_full()
-        && let Some(row) = rows.next()?
-    {
-        page.offer(json(row, 0)?);
-    }
-    Ok(page.found)
-}
-
-pub fn all<T: DeserializeOwned>(db: &Connection, sql: &str, params: impl Params) -> Result<Vec<T>> {
-    page(db, sql, params, (0, None), |_| true)
-}
-
-pub fn thread(db: &Connection, id: &ThreadId) -> Result<Option<(i64, Arc<Thread>)>> {
-    let mut statement = db.prepare_cached("SELECT n, thread FROM threads WHERE id = ?")?;
+    parts: &Parts,
+    id: &ThreadId,
+) -> Result<Option<(i64, Result<Stored<Thread>>)>> {
+    let mut statement =
+        db.prepare_cached("SELECT n, id, thread, parts FROM threads WHERE id = ?")?;
     let mut rows = statement.query([id.as_str()])?;
-    rows.next()?.map(|row| Ok((row.get(0)?, json(row, 1)?))).transpose()
+    let Some(found) = rows.next()? else { return Ok(None) };
+    let (row, blob) = record(db, found)?;
+    Ok(Some((found.get(0)?, parts.join(row, blob))))
 }
 
-pub fn run(db: &Connection, thread: Option<&ThreadId>, id: &RunId) -> Result<Option<Arc<Run>>> {
-    let on_thread = |run: &Arc<Run>| thread.is_none_or(|thread| run.thread_id == *thread);
-    Ok(page(db, "SELECT run FROM runs WHERE id = ?", [id.as_str()], (0, Some(1)), on_thread)?.pop())
+pub fn run(
+    db: &Connection,
+    parts: &Parts,
+    thread: Option<&ThreadId>,
+    id: &RunId,
+) -> Result<Option<Arc<Run>>> {
+    let mut statement = db.prepare_cached(
+        "SELECT n, threads.id, run, runs.parts FROM runs CROSS JOIN threads ON n = key >> 24
+         WHERE runs.id = ?1 AND (?2 IS NULL OR threads.id = ?2)",
+    )?;
+    let mut rows = statement.query((id.as_str(), thread.map(ThreadId::as_str)))?;
+    let Some(found) = rows.next()? else { return Ok(None) };
+    let (row, blob) = record(db, found)?;
+    Ok(Some(parts.join(row, blob)?.record))
 }

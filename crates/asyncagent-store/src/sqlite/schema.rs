@@ -4,12 +4,12 @@ use std::{path::Path, time::Duration};
 
 use rusqlite::{Connection, ErrorCode, OpenFlags, TransactionBehavior, config::DbConfig};
 
-use super::Result;
+use crate::damage::Result;
 
 /// "asag", in the file's header.
 const APPLICATION_ID: i32 = 0x6173_6167;
 /// Step `n` takes the schema from version `n` to `n + 1`. A released step is never edited.
-const MIGRATIONS: [&str; 1] = [include_str!("1.sql")];
+const MIGRATIONS: [&str; 2] = [include_str!("1.sql"), include_str!("2.sql")];
 
 pub fn connect(path: &Path) -> Result<Connection> {
     let connection = Connection::open_with_flags(
@@ -17,7 +17,7 @@ pub fn connect(path: &Path) -> Result<Connection> {
         OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX,
     )?;
     connection.busy_timeout(Duration::from_secs(10))?;
-    connection.set_prepared_statement_cache_capacity(32);
+    connection.set_prepared_statement_cache_capacity(48);
     Ok(connection)
 }
 
@@ -50,8 +50,20 @@ pub fn inspect(connection: &Connection) -> Result<usize> {
     Ok(version)
 }
 
-pub fn prepare(connection: &mut Connection) -> Result<()> {
-    if inspect(connection)? < MIGRATIONS.len() {
+/// `is_alone` says that no other process has the file open, or can open it meanwhile.
+pub fn prepare(connection: &mut Connection, is_alone: bool) -> Result<()> {
+    let version = inspect(connection)?;
+    if (1..MIGRATIONS.len()).contains(&version) {
+        if !is_alone {
+            return Err(format!("it has format {version}, and an older asyncagent is using it: stop that first, so that the file can be upgraded").into());
+        }
+        tracing::warn!(
+            from = version,
+            to = MIGRATIONS.len(),
+            "the store's format is being upgraded"
+        );
+    }
+    if version < MIGRATIONS.len() {
         migrate(connection, &MIGRATIONS)?;
     }
     connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, false)?;

@@ -7,10 +7,10 @@ mod view;
 
 use std::{process::ExitCode, sync::Arc};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow, bail};
 use asyncagent_agent::saved_tasks;
 use asyncagent_asgi_local::{NewRun, Server, Thread};
-use asyncagent_core::{Message, TaskId, ThreadId};
+use asyncagent_core::{JsonMap, Message, TaskId, ThreadId};
 use asyncagent_middleware::{Conversation, Middleware};
 use input::Input;
 use tokio::sync::mpsc;
@@ -70,6 +70,7 @@ pub async fn run(Options { agent, model, thread, source }: Options) -> Result<Ex
     let outcome = tokio::select! {
         outcome = chat.converse(input) => outcome.map(|()| if chat.failed { ExitCode::FAILURE } else { ExitCode::SUCCESS }),
         () = stop => Ok(ExitCode::from(130)),
+        () = server.stopping() => Err(anyhow!("the engine has failed: start again to resume")),
     };
     terminal::divert_log(None);
     drop(mode);
@@ -150,10 +151,15 @@ impl Chat {
         Ok(())
     }
 
+    /// With its open tasks, and perhaps some closed ones.
     async fn conversation(&self) -> Result<Option<(Middleware, Conversation)>> {
+        self.conversation_with(&self.server.unshelved_state(&self.thread).await?)
+    }
+
+    fn conversation_with(&self, state: &JsonMap) -> Result<Option<(Middleware, Conversation)>> {
         let Some(subagents) = self.subagents.clone() else { return Ok(None) };
         let mut conversation = subagents.conversation(self.thread.id.clone());
-        conversation.tasks = saved_tasks(&subagents, &self.server.state(&self.thread).await?)?;
+        conversation.tasks = saved_tasks(&subagents, state)?;
         Ok(Some((subagents, conversation)))
     }
 
@@ -187,7 +193,8 @@ impl Chat {
                     }
                     _ => self.settle(false).await?,
                 }
-                let Some(supervisor) = self.conversation().await? else {
+                let state = self.server.state(&self.thread).await?;
+                let Some(supervisor) = self.conversation_with(&state)? else {
                     bail!("`{}` has no subagents", self.agent)
                 };
                 tasks::command(&self.server, supervisor, &mut self.questions, name, rest.trim())

@@ -188,8 +188,13 @@ fn parrot(request: &Request) -> ResponseTemplate {
 
 /// A stand-in for a Chat Completions server, and the lines that give it to an agent.
 pub async fn parrot_model() -> (MockServer, String) {
-    let model = MockServer::start().await;
-    Mock::given(path("/v1/chat/completions")).respond_with(parrot).mount(&model).await;
+    slow_parrot_model(Duration::ZERO).await
+}
+
+pub async fn slow_parrot_model(delay: Duration) -> (MockServer, String) {
+    let (model, reply) =
+        (MockServer::start().await, move |request: &Request| parrot(request).set_delay(delay));
+    Mock::given(path("/v1/chat/completions")).respond_with(reply).mount(&model).await;
     let lines = format!("model = 'openai:m'\nbase_url = '{}/v1'", model.uri());
     (model, lines)
 }

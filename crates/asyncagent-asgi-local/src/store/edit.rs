@@ -1,0 +1,461 @@
+//! The life of a thread's runs, in the steps that [`decide`](super::decide) puts together.
+
+use std::sync::Arc;
+
+use asyncagent_core::{Message, Question, RunId, Status, Timestamp, Unanswered, Usage};
+
+use super::{Change, Claim, Delivery, Ending, Exit, Owner, bounds};
+use crate::{
+    Draft, Letter, NewRun, Run, RunSettings, ServerError, StateWrite, Step, Strategy, Thread,
+    thread::Orphans,
+};
+
+/// How many runs may wait behind a thread's current one.
+const MAX_QUEUE: usize = 100;
+/// How much input they may hold together, since it is loaded with the thread.
+const MAX_QUEUE_BYTES: usize = 16 << 20;
+/// A run is failed once it has crashed its process this often without saving a step.
+const MAX_CRASHES: u32 = 5;
+
+/// A thread being changed, and the writes that go with it.
+pub struct Edit {
+    pub thread: Thread,
+    pub change: Change,
+    /// The origin of the first run that this change cuts short.
+    cut_short: Option<RunId>,
+    now: Timestamp,
+}
+
+impl Edit {
+    pub fn new(thread: Thread, now: Timestamp) -> Self {
+        let change =
+            Change { dirty: true, first_message: thread.message_count, ..Change::default() };
+        Self { thread, change, cut_short: None, now }
+    }
+
+    pub fn done(mut self) -> Change {
+        if let Some(origin) = self.cut_short.take().filter(|_| self.thread.has_children) {
+            // A conversation at the top outlives its runs, and so does a task that is given another.
+            let is_over = self.thread.parent().is_some() && self.thread.current.is_none();
+            self.leave(if is_over { Orphans::All } else { Orphans::Of(origin) });
+        }
+        self.thread.updated_at = self.now.max(self.thread.updated_at);
+        self.thread.message_count = self.position();
+        if self.thread.need().is_none() {
+            self.thread.claim = None;
+        }
+        Change { thread: Some(Arc::new(self.thread)), ..self.change }
+    }
+
+    /// No graph runs until the orphans are stopped, so no later run can have left any of its own.
+    pub fn leave(&mut self, orphans: Orphans) {
+        if self.thread.last.is_some() && (orphans == Orphans::All || self.thread.orphans.is_none())
+        {
+            self.thread.orphans = Some(orphans);
+        }
+        // A standby that is under way wouldn't notice.
+        self.thread.claim.take_if(|_| self.thread.current.is_none());
+    }
+
+    fn cut(&mut self, run: Option<Arc<Run>>) {
+        self.cut_short = self.cut_short.take().or(run.map(|run| run.origin().clone()));
+    }
+
+    /// The position of the next message.
+    fn position(&self) -> usize {
+        self.change.first_message + self.change.messages.len()
+    }
+
+    fn append(&mut self, messages: impl IntoIterator<Item = Message>) {
+        for message in messages {
+            self.thread.open_calls.append(
+                &mut self.change.messages,
+                message,
+                Unanswered::Interrupted,
+            );
+        }
+    }
+
+    fn record(&mut self, run: &Arc<Run>) {
+        match self.change.runs.iter_mut().find(|known| known.id == run.id) {
+            Some(known) => *known = run.clone(),
+            None => self.change.runs.push(run.clone()),
+        }
+    }
+
+    pub fn add_run(
+        &mut self,
+        new: NewRun,
+        fresh_id: RunId,
+        worker: Option<Owner>,
+    ) -> Result<(), ServerError> {
+        let mut run = Run {
+            id: new.id.unwrap_or(fresh_id),
+            thread_id: self.thread.id.clone(),
+            number: self.thread.run_count,
+            graph_id: new.graph_id,
+            status: Status::Pending,
+            settings: Arc::new(new.settings),
+            created_at: self.now,
+            started_at: None,
+            updated_at: self.now,
+            attempt: 0,
+            crashes: 0,
+            messages: None,
+            input: 0..0,
+            reply: None,
+            steps: 0,
+            activity: None,
+            usage: Usage::default(),
+            error: None,
+            question: None,
+            answers: 0..0,
+            inline_answers: Vec::new(),
+            next_run: None,
+            answered: false,
+            open_before: Default::default(),
+            irreversible: false,
+            continues: None,
+        };
+        let newest = self.thread.queue.last().map(|(run, _)| run).or(self.thread.latest());
+        if let Some(before) = newest.filter(|_| new.keeps_settings || new.answer.is_some()) {
+            keep_settings(Arc::make_mut(&mut run.settings), &before.settings);
+        }
+        // A store writes large settings once for all the runs that share them.
+        if let Some(before) = newest.filter(|before| before.settings == run.settings) {
+            run.settings = before.settings.clone();
+        }
+        if let Some(answer) = new.answer {
+            let meant =
+                |open: &&Question| answer.question_id.as_ref().is_none_or(|id| *id == open.id);
+            let asker = self.thread.latest().cloned().ok_or(ServerError::NoQuestion)?;
+            let question = asker.open_question().filter(meant).ok_or(ServerError::NoQuestion)?;
+            self.continue_from(&mut run, &asker, Letter::answer(&question.value, answer.value));
+        } else if self.thread.question().is_some() {
+            self.cut(self.thread.last.clone());
+        }
+        match run.settings.strategy {
+            Strategy::Reject if self.thread.current.is_some() => return Err(ServerError::Busy),
+            Strategy::Enqueue if self.thread.queue.len() >= MAX_QUEUE => {
+                return Err(ServerError::Limit {
+                    name: "queued runs on one thread",
+                    limit: MAX_QUEUE,
+                });
+            }
+            Strategy::Enqueue
+                if !self.thread.queue.is_empty()
+                    && self.queued_bytes(&new.messages) > MAX_QUEUE_BYTES =>
+            {
+                return Err(ServerError::Limit {
+                    name: "bytes queued on one thread",
+                    limit: MAX_QUEUE_BYTES,
+                });
+            }
+            Strategy::Reject | Strategy::Enqueue => {}
+            Strategy::Interrupt => self.interrupt(),
+            Strategy::Rollback => self.roll_back(),
+        }
+
+        let Thread { queue, current, last, .. } = &mut self.thread;
+        if let Some(before) =
+            queue.last_mut().map(|(run, _)| run).or(current.as_mut()).or(last.as_mut())
+        {
+            let linked = Arc::make_mut(before);
+            (linked.next_run, linked.answered) = (Some(run.id.clone()), run.is_answer());
+            let before = before.clone();
+            self.record(&before);
+        }
+        self.thread.run_count += 1;
+        let run_id = run.id.clone();
+        if self.thread.current.is_some() {
+            let run = Arc::new(run);
+            self.record(&run);
+            self.thread.queue.push((run, new.messages.into()));
+        } else {
+            self.give_turn(run, new.messages);
+            if let Some(worker) = worker {
+                self.claim(worker);
+            }
+        }
+        self.change.subject = self.thread.run(&run_id).cloned();
+        Ok(())
+    }
+
+    /// An answer continues the work of the run that asked.
+    fn continue_from(&mut self, run: &mut Run, asker: &Run, answer: Letter) {
+        (run.input, run.reply, run.usage) = (asker.input.clone(), asker.reply, asker.usage);
+        (run.steps, run.continues) = (asker.steps, Some(asker.origin().clone()));
+        let next = self.thread.inbox_count;
+        let earlier =
+            asker.inline_answers.iter().map(|(asked, value)| Letter::answer(asked, value.clone()));
+        self.change.inbox.extend((next..).zip(earlier.chain([answer])));
+        self.thread.inbox_count += self.change.inbox.len();
+        let first = if asker.answers.is_empty() { next } else { asker.answers.start };
+        run.answers = first..self.thread.inbox_count;
+    }
+
+    fn queued_bytes(&self, more: &[Message]) -> usize {
+        let inputs = self.thread.queue.iter().map(|(_, input)| &**input).chain([more]);
+        inputs.map(|input| serde_json::to_vec(input).map_or(0, |json| json.len())).sum()
+    }
+
+    /// Makes the run current and stores its input, so that nothing later can lose it.
+    fn give_turn(&mut self, mut run: Run, input: impl IntoIterator<Item = Message>) {
+        let start = self.position();
+        run.open_before = self.thread.open_calls.clone();
+        self.append(input);
+        run.messages = Some(start..self.position());
+        if !run.is_answer() {
+            run.input = start..self.position();
+        }
+        let run = Arc::new(run);
+        self.record(&run);
+        self.thread.current = Some(run);
+        self.thread.claim = None;
+    }
+
+    fn next_turn(&mut self) {
+        if self.thread.current.is_none() && !self.thread.queue.is_empty() {
+            let (run, input) = self.thread.queue.remove(0);
+            self.give_turn(Arc::unwrap_or_clone(run), input.iter().cloned());
+        }
+    }
+
+    fn edit_current(&mut self, change: impl FnOnce(&mut Run)) {
+        if let Some(mut run) = self.thread.current.take() {
+            change(Arc::make_mut(&mut run));
+            self.record(&run);
+            self.thread.current = Some(run);
+        }
+    }
+
+    pub fn claim(&mut self, worker: Owner) {
+        let now = self.now;
+        let deadline = self.thread.current.as_ref().and_then(|run| run.deadline());
+        if deadline.is_some_and(|deadline| deadline <= now) {
+            return self.finish(Ending::Timeout);
+        }
+        self.thread.claim = Some(Claim { owner: worker, writes: 0 });
+        self.edit_current(|run| {
+            run.status = Status::Running;
+            run.attempt += 1;
+            run.started_at.get_or_insert(now);
+            run.updated_at = now;
+        });
+    }
+
+    pub fn set_state(&mut self, state: Vec<StateWrite>) {
+        self.thread.has_state |= !state.is_empty();
+        self.change.state.extend(state);
+    }
+
+    pub fn save(&mut self, step: Step) {
+        let progressed = !step.messages.is_empty() || !step.state.is_empty();
+        let irreversible = !step.state.is_empty() || step.standby == Some(true);
+        let (usage, first) = (Usage::of(&step.messages), self.change.messages.len());
+        self.append(step.messages);
+        self.set_state(step.state);
+        self.thread.standby = step.standby.unwrap_or(self.thread.standby);
+
+        let end = self.position();
+        let Some(run) = self.thread.current.as_mut().map(Arc::make_mut) else { return };
+        let reply = self.change.messages[first..].iter().rposition(Message::is_reply);
+        run.reply = reply.map(|at| self.change.first_message + first + at).or(run.reply);
+        run.messages = run.messages.take().map(|messages| messages.start..end);
+        run.usage += usage;
+        self.thread.usage += usage;
+        self.change.spent = (!usage.is_zero()).then(|| (run.graph_id.clone(), usage));
+        run.irreversible |= irreversible;
+        run.activity = step.activity.map(bounds::activity).or(run.activity.take());
+        if step.spends_answers {
+            (run.answers.start, run.inline_answers) = (run.answers.end, Vec::new());
+        }
+        run.updated_at = self.now;
+        if progressed {
+            run.steps += 1;
+            run.crashes = 0;
+        }
+    }
+
+    pub fn keep_draft(&mut self, draft: Option<(RunId, Draft)>) {
+        let is_current = |id: &RunId| self.thread.current.as_ref().is_some_and(|run| run.id == *id);
+        let draft = draft.filter(|(writer, _)| is_current(writer));
+        if let Some(message) = draft.and_then(|(_, draft)| draft.into_message(self.position())) {
+            self.save(message.into());
+        }
+    }
+
+    pub fn finish(&mut self, ending: Ending) {
+        match ending {
+            Ending::Success(step) => {
+                self.save(step);
+                self.end_current(Status::Success, |_| {});
+            }
+            Ending::Error(text) => {
+                self.end_current(Status::Error, |run| run.error = Some(bounds::error(text)))
+            }
+            Ending::Timeout => self.end_current(Status::Timeout, |run| {
+                let timeout = run.settings.timeout.unwrap_or_default();
+                run.error = Some(format!("stopped at its timeout of {timeout:?}"));
+            }),
+            Ending::Question(value) => self.end_current(Status::Waiting, |run| {
+                run.question =
+                    Some(Question { id: run.id.as_str().replace('-', ""), value }.into());
+            }),
+        }
+        self.next_turn();
+    }
+
+    fn end_current(&mut self, status: Status, detail: impl FnOnce(&mut Run)) {
+        let Some(mut run) = self.thread.current.take().map(Arc::unwrap_or_clone) else { return };
+        if !matches!(status, Status::Success | Status::Waiting) {
+            self.cut_short.get_or_insert_with(|| run.origin().clone());
+            self.thread.open_calls.close(&mut self.change.messages, Unanswered::Interrupted);
+        }
+        run.messages = run.messages.map(|messages| messages.start..self.position());
+        detail(&mut run);
+        self.thread.last = Some(self.end(run, status));
+        self.thread.claim = None;
+    }
+
+    fn end(&mut self, run: Run, status: Status) -> Arc<Run> {
+        let run = Arc::new(Run { status, updated_at: self.now, activity: None, ..run });
+        self.record(&run);
+        self.change.ended.push(run.clone());
+        if run.settings.webhook.is_some() {
+            let id = format!("{}.{}.{}", run.thread_id, run.id, run.status);
+            let mut shown = (*run).clone();
+            Arc::make_mut(&mut shown.settings).context = Arc::default();
+            self.change.webhooks.push(Delivery { id, run: shown.into(), attempts: 0 });
+        }
+        run
+    }
+
+    /// Cancels every live run. A follow-up that hasn't begun leaves nothing for a later run to act on.
+    pub fn cancel_all(&mut self) {
+        self.drop_question();
+        self.cancel_current();
+        for (run, _) in std::mem::take(&mut self.thread.queue) {
+            self.end(Arc::unwrap_or_clone(run), Status::Cancelled);
+        }
+    }
+
+    fn cancel_current(&mut self) {
+        let is_unbegun =
+            |run: &&Arc<Run>| run.number > 0 && run.started_at.is_none() && !run.is_answer();
+        if let Some(run) = self.thread.current.as_ref().filter(is_unbegun).cloned() {
+            self.take_back_messages(&run);
+            self.edit_current(|run| run.input.end = run.input.start);
+        }
+        self.end_current(Status::Cancelled, |_| {});
+    }
+
+    fn take_back_messages(&mut self, run: &Run) {
+        if let Some(messages) = &run.messages {
+            (self.change.truncate, self.change.first_message) = (true, messages.start);
+            self.thread.open_calls = run.open_before.clone();
+        }
+    }
+
+    /// Cancels every live run for a new one. The input of each joins the conversation.
+    fn interrupt(&mut self) {
+        while self.thread.current.is_some() {
+            self.end_current(Status::Cancelled, |_| {});
+            self.next_turn();
+        }
+    }
+
+    /// Cancels the run that waits for a person, if there is one.
+    pub fn drop_question(&mut self) {
+        if self.thread.question().is_some() {
+            self.thread.current = self.thread.last.take();
+            self.end_current(Status::Cancelled, |_| {});
+        }
+    }
+
+    /// Returns false if the run is over.
+    pub fn cancel_one(&mut self, id: &RunId, rollback: bool) -> bool {
+        if let Some(place) = self.thread.queue.iter().position(|(run, _)| run.id == *id) {
+            let (run, _) = self.thread.queue.remove(place);
+            match rollback {
+                true => self.delete(run),
+                false => drop(self.end(Arc::unwrap_or_clone(run), Status::Cancelled)),
+            }
+        } else if self.thread.is_live() && self.thread.latest().is_some_and(|run| run.id == *id) {
+            self.drop_question();
+            match rollback {
+                true => self.roll_back_current(),
+                false => self.cancel_current(),
+            }
+            self.next_turn();
+        } else {
+            return false;
+        }
+        true
+    }
+
+    /// Deletes a run that was live. Its webhook and its watchers hear that it was cancelled.
+    fn delete(&mut self, run: Arc<Run>) {
+        let run = self.end(Arc::unwrap_or_clone(run), Status::Cancelled);
+        self.change.runs.retain(|known| known.id != run.id);
+        self.change.deleted_runs.push(run);
+    }
+
+    fn roll_back_current(&mut self) {
+        // Orphans are stopped by a worker of the last run's graph.
+        let must_stay = self.thread.has_children && self.thread.last.is_none();
+        if self.thread.current.as_ref().is_some_and(|run| run.irreversible || must_stay) {
+            return self.end_current(Status::Cancelled, |_| {});
+        }
+        let Some(run) = self.thread.current.take() else { return };
+        self.take_back_messages(&run);
+        // Its question is open again, and must not find this answer.
+        self.thread.inbox_count -= usize::from(run.answers.end > 0);
+        self.cut(Some(run.clone()));
+        self.thread.claim = None;
+        self.delete(run);
+    }
+
+    pub fn roll_back(&mut self) {
+        self.roll_back_current();
+        for (run, _) in std::mem::take(&mut self.thread.queue) {
+            self.delete(run);
+        }
+    }
+
+    pub fn delete_run(&mut self, run: Arc<Run>) -> Result<(), ServerError> {
+        let is_last = self.thread.last.as_ref().is_some_and(|last| last.id == run.id);
+        // A wake is made from the last run.
+        if run.status.is_working()
+            || (is_last && (self.thread.standby || self.thread.orphans.is_some()))
+        {
+            return Err(ServerError::Busy);
+        }
+        self.thread.last.take_if(|_| is_last);
+        self.change.deleted_runs.push(run);
+        Ok(())
+    }
+
+    pub fn release(&mut self, exit: Exit) {
+        self.thread.claim = None;
+        self.edit_current(|run| {
+            (run.status, run.activity) = (Status::Pending, None);
+            run.crashes += u32::from(matches!(exit, Exit::Crash { .. }));
+            run.attempt -= u32::from(exit == Exit::Unstarted);
+        });
+        let crashes = self.thread.current.as_ref().map_or(0, |run| run.crashes);
+        if crashes >= MAX_CRASHES && exit == (Exit::Crash { prime_suspect: true }) {
+            self.finish(Ending::Error(format!(
+                "the process died {crashes} times while this run was going, with no step saved in between"
+            )));
+        }
+    }
+}
+
+fn keep_settings(settings: &mut RunSettings, before: &RunSettings) {
+    if settings.context.is_empty() {
+        settings.context = before.context.clone();
+    }
+    settings.timeout = settings.timeout.or(before.timeout);
+    settings.webhook = settings.webhook.take().or_else(|| before.webhook.clone());
+}
