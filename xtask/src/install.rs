@@ -62,6 +62,32 @@ pub fn node(sh: &Shell) -> Result<PathBuf> {
     Ok(folder)
 }
 
+/// A folder with Restate and its handler, and a Node.js that is new enough for that.
+pub fn restate(sh: &Shell) -> Result<(PathBuf, PathBuf)> {
+    let (folder, newer) = (home(sh).join("restate"), home(sh).join("node22"));
+    cached(sh, &folder, "interop/restate/package-lock.json", || {
+        sh.copy_file("interop/restate/package.json", &folder)?;
+        sh.copy_file("interop/restate/package-lock.json", &folder)?;
+        // Its one script reports the installation.
+        Ok(cmd!(sh, "npm ci --silent --ignore-scripts --prefix {folder}").run()?)
+    })?;
+    sh.copy_file("interop/restate/echo.mjs", &folder)?;
+    if cmd!(sh, "node --print parseInt(process.versions.node)").read()?.parse::<u32>()? >= 22 {
+        return Ok((folder, "node".into()));
+    }
+    if !newer.exists() {
+        cmd!(
+            sh,
+            "micromamba create --quiet --yes --prefix {newer} --channel conda-forge nodejs=22"
+        )
+        .run()
+        .context(
+            "Restate's SDK needs Node.js 22: install it, or install micromamba, which fetches it",
+        )?;
+    }
+    Ok((folder, newer.join("bin/node")))
+}
+
 /// Finds a program, installing Debian's package of it if that is allowed.
 fn system(sh: &Shell, package: &str, find: impl Fn() -> Option<PathBuf>) -> Result<PathBuf> {
     if find().is_none() && rustix::process::geteuid().is_root() {

@@ -28,7 +28,7 @@ enum Task {
     /// Runs the benchmarks.
     Bench {
         /// Only this group. By default, all but `soak` and `build`.
-        #[arg(value_parser = ["http", "tools", "interfaces", "large", "crowds", "stored", "soak", "build"])]
+        #[arg(value_parser = ["http", "restate", "agents", "tools", "interfaces", "large", "crowds", "stored", "soak", "build"])]
         group: Option<String>,
     },
     /// Runs a command with the real servers up, and their addresses in its environment.
@@ -55,7 +55,10 @@ fn main() -> Result<()> {
         Task::Bench { group } => {
             let bench = ["bench", "--locked", "-p", "asyncagent", "--bench", "speed"];
             cmd!(sh, "cargo {bench...} --no-run").run()?;
-            let _database = peers::start_database(&sh)?;
+            let (_database, (restate, node)) =
+                (peers::start_database(&sh)?, install::restate(&sh)?);
+            sh.set_var("INTEROP_RESTATE", restate);
+            sh.set_var("INTEROP_RESTATE_NODE", node);
             cmd!(sh, "cargo {bench...} -- {group...}").run()?;
         }
         Task::WithPeers { command } => {

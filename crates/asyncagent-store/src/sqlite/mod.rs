@@ -146,7 +146,7 @@ impl Shared {
     /// A read by key takes microseconds and never waits for the writer, so it is done in place.
     fn read<T>(&self, read: impl FnOnce(&Connection) -> Result<T>) -> Result<T> {
         let spare = self.readers.lock().pop();
-        let connection = spare.map_or_else(|| schema::connect(&self.path), Ok)?;
+        let connection = spare.map_or_else(|| schema::connect_reader(&self.path), Ok)?;
         let result = read(&connection);
         let mut readers = self.readers.lock();
         if readers.len() < SPARE_READERS && !self.presence.has_left() {

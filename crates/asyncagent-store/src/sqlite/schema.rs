@@ -21,6 +21,13 @@ pub fn connect(path: &Path) -> Result<Connection> {
     Ok(connection)
 }
 
+pub fn connect_reader(path: &Path) -> Result<Connection> {
+    let connection = connect(path)?;
+    // Every write empties its cache anyway.
+    connection.pragma_update(None, "cache_size", -256)?;
+    Ok(connection)
+}
+
 /// The schema's version, or why the file must be left alone. It changes nothing.
 pub fn inspect(connection: &Connection) -> Result<usize> {
     const FOREIGN: &str =

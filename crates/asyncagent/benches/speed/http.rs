@@ -17,24 +17,55 @@ use crate::{
 };
 
 /// Tasks a second, and the median time of one.
-async fn drive(nodes: &[Process], connections: usize, seconds: u64) -> (f64, Duration) {
+pub async fn drive_with(
+    nodes: &[Process],
+    connections: usize,
+    seconds: u64,
+    task: Task,
+) -> (f64, Duration) {
     let connections = join_all((0..connections).map(|n| nodes[n % nodes.len()].connect())).await;
     let began = Instant::now();
     let clients = connections.into_iter().map(|mut connection| {
         tokio::spawn(async move {
             let (text, body, mut times) = (text(), saying("echo", &text()), Vec::new());
             while began.elapsed().as_secs() < seconds {
-                let task = async {
-                    let run = connection.start(&body).await;
-                    assert_eq!(connection.result(&run).await, text);
-                };
-                timed(&mut times, task).await;
+                assert_eq!(
+                    timed(&mut times, task.carry_out(&mut connection, &text, &body)).await,
+                    text
+                );
             }
             times
         })
     });
     let times: Vec<_> = join_all(clients).await.into_iter().flat_map(Result::unwrap).collect();
     (times.len() as f64 / began.elapsed().as_secs_f64(), median(times))
+}
+
+async fn drive(nodes: &[Process], connections: usize, seconds: u64) -> (f64, Duration) {
+    drive_with(nodes, connections, seconds, Task::OnANewThread).await
+}
+
+/// The requests that start a task and collect its result.
+#[derive(Clone, Copy)]
+pub enum Task {
+    OnANewThread,
+    WithItsThread,
+    OnRestate,
+}
+
+impl Task {
+    async fn carry_out(self, connection: &mut Connection, text: &str, body: &str) -> String {
+        let run = match self {
+            Self::OnANewThread => connection.start(body).await,
+            Self::WithItsThread => connection.send("/runs", body).await,
+            Self::OnRestate => {
+                let sent: Value = connection.send("/echo/run/send", &format!("\"{text}\"")).await;
+                let id = sent["invocationId"].as_str().unwrap();
+                return connection.send(&format!("/restate/invocation/{id}/attach"), "").await;
+            }
+        };
+        connection.result(&run).await
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]

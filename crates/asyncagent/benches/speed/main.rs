@@ -1,12 +1,15 @@
 //! The benchmarks behind `docs/performance.md`. Each checks its answers.
 
+mod ageing;
 mod connection;
 mod crowds;
 mod http;
 mod interfaces;
 mod large;
 mod process;
+mod restate;
 mod soak;
+mod steps;
 mod stored;
 mod tools;
 
@@ -55,10 +58,26 @@ async fn timed<T>(samples: &mut Vec<Duration>, work: impl Future<Output = T>) ->
 
 #[tokio::main]
 async fn main() {
-    let chosen = std::env::args().skip(1).find(|argument| !argument.starts_with('-'));
-    let wanted = |group: &str| chosen.as_ref().map_or(group != "soak", |chosen| chosen == group);
+    let arguments: Vec<_> = std::env::args().skip(1).filter(|it| !it.starts_with("--")).collect();
+    // What is measured by its own CPU time or memory runs in a process of its own.
+    match &arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["steps", who, url, result, at_once] => {
+            return steps::subject(who, url, result, at_once.parse().unwrap()).await;
+        }
+        ["idle", count] => return ageing::idle_subject(count.parse().unwrap()).await,
+        _ => {}
+    }
+    let chosen = arguments.first();
+    let wanted = |group: &str| chosen.map_or(group != "soak", |chosen| chosen == group);
     if wanted("http") {
         http::run().await;
+    }
+    if wanted("restate") {
+        restate::run().await;
+    }
+    if wanted("agents") {
+        steps::run().await;
+        ageing::run().await;
     }
     if wanted("tools") {
         // On a worker, as an agent would be, and not on the thread that blocks on `main`.

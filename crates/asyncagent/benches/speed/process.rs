@@ -7,7 +7,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use rustix::process::{Pid, Signal, kill_process_group};
+use rustix::{
+    process::{Pid, Signal, kill_process_group},
+    time::{ClockId, clock_gettime},
+};
 use tokio::process::{Child, Command};
 
 use crate::connection::Connection;
@@ -43,6 +46,35 @@ pub fn project(limits: &str) -> tempfile::TempDir {
 
 pub fn binary(folder: &Path) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_asyncagent"));
+    command.current_dir(folder).kill_on_drop(true);
+    command
+}
+
+pub fn free_port() -> u16 {
+    std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+}
+
+/// The number on one line of a file under `/proc`.
+pub fn figure(file: &str, name: &str) -> f64 {
+    let text = fs::read_to_string(file).unwrap();
+    let line = text.lines().find(|line| line.starts_with(name)).unwrap();
+    line.split_whitespace().nth(1).unwrap().parse().unwrap()
+}
+
+/// This process's CPU time so far, on all its threads and in the kernel.
+pub fn cpu_time() -> Duration {
+    clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap()
+}
+
+/// The number that a program prints.
+pub async fn printed(command: &mut Command) -> f64 {
+    let output = command.stderr(Stdio::inherit()).output().await.unwrap();
+    String::from_utf8(output.stdout).unwrap().trim().parse().unwrap()
+}
+
+/// These benchmarks again, in this folder.
+pub fn ourselves(folder: &Path) -> Command {
+    let mut command = Command::new(env::current_exe().unwrap());
     command.current_dir(folder).kill_on_drop(true);
     command
 }
@@ -100,13 +132,19 @@ impl Process {
     }
 
     async fn start(command: impl FnOnce(u16) -> Command) -> Self {
-        let address = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
-        let (mut command, address, began) =
-            (command(address.port()), address.to_string(), Instant::now());
+        let port = free_port();
+        let mut started = Self::listening(command(port), port).await;
+        let began = Instant::now();
+        assert_eq!(started.connect().await.status("/info", "").await, 200);
+        started.start_up += began.elapsed();
+        started
+    }
+
+    pub async fn listening(mut command: Command, port: u16) -> Self {
+        let (address, began) = (format!("127.0.0.1:{port}"), Instant::now());
         let mut child = command.stdout(Stdio::null()).process_group(0).spawn().unwrap();
         loop {
-            if let Some(mut connection) = Connection::try_open(&address).await {
-                assert_eq!(connection.status("/info", "").await, 200);
+            if Connection::try_open(&address).await.is_some() {
                 return Self { child, address, start_up: began.elapsed() };
             }
             assert!(child.try_wait().unwrap().is_none(), "{command:?} has exited");
@@ -133,9 +171,7 @@ impl Process {
     }
 
     fn status(&self, name: &str) -> f64 {
-        let status = fs::read_to_string(self.file("status")).unwrap();
-        let line = status.lines().find(|line| line.starts_with(name)).unwrap();
-        line.split_whitespace().nth(1).unwrap().parse().unwrap()
+        figure(&self.file("status"), name)
     }
 
     pub fn open_files(&self) -> usize {

@@ -34,7 +34,7 @@ macro_rules! on_both_stores {
 use on_both_stores;
 
 enum Place {
-    File(PathBuf, tempfile::TempDir),
+    File(PathBuf, #[expect(dead_code, reason = "dropping it deletes the file")] tempfile::TempDir),
     Database(String),
 }
 
