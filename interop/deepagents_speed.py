@@ -66,7 +66,7 @@ async def tools(count):
     return [
         await median(1000, lambda: call("start_async_task", **START)),
         await median(1000, lambda: call("check_async_task", task_id=task_id)),
-        await median(11, lambda: call("list_async_tasks")),
+        await median(11 if int(count) > 1000 else 101, lambda: call("list_async_tasks")),
     ]
 
 

@@ -270,7 +270,7 @@ struct Splitter<'a> {
 impl Splitter<'_> {
     fn columns<T: Record>(&mut self, record: &T) -> Result<Columns> {
         if self.known.is_empty()
-            && let json = to_string(record)?
+            && let json = row_json(record)?
             && json.len() <= SHORT
         {
             return Ok((json, None));
@@ -283,6 +283,13 @@ impl Splitter<'_> {
             names.iter().any(|name| !name.is_empty()).then(|| names.join(",")),
         ))
     }
+}
+
+/// With room for a usual row, which would otherwise be copied four times as it grew.
+fn row_json(record: &impl Serialize) -> Result<String> {
+    let mut json = Vec::with_capacity(1_500);
+    serde_json::to_writer(&mut json, record)?;
+    Ok(String::from_utf8(json)?)
 }
 
 impl Visitor for Splitter<'_> {

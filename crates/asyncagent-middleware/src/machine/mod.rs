@@ -129,7 +129,7 @@ impl Machine {
         Self {
             record,
             spec,
-            runs: Vec::new(),
+            runs: Vec::with_capacity(1),
             features: None,
             stop: Stop::Unwanted,
             looks: Looks::default(),

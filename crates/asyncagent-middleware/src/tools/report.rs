@@ -101,7 +101,7 @@ pub struct Report {
 impl Report {
     /// The task's id, subagent and status.
     pub fn named(names: &Names, record: &TaskRecord, run: &RunRecord) -> Self {
-        let mut report = Self::default();
+        let mut report = Self { fields: Vec::with_capacity(8), ..Self::default() };
         report.add(names.id.clone(), record.task_id.as_str());
         report.add("subagent", &*record.agent_name);
         report.add("status", shorten(run.status.as_str(), 100));

@@ -186,6 +186,16 @@ fn save_thread(
         )?;
         return Ok(db.last_insert_rowid());
     };
+    // An index is written whenever its column is set, even to what it was. Most steps change none.
+    let is_same_worker =
+        thread.claim.zip(before.claim).is_some_and(|(now, was)| now.owner == was.owner);
+    if is_same_worker
+        && (before.status(), before.parent(), before.live_root())
+            == (thread.status(), thread.parent(), root)
+    {
+        let sql = "UPDATE threads SET revision = ?, thread = ?, parts = ? WHERE n = ?";
+        return execute(db, sql, params![revision, json, parts, n]).map(|_| n);
+    }
     let sql = "UPDATE threads SET revision = ?, status = ?, live_root = ?, unmet_graph = ?, unmet_need = ?,
                claimed_by = ?, thread = ?, parts = ? WHERE n = ?";
     execute(db, sql, params![revision, status, root, graph, need, node, json, parts, n])?;

@@ -64,6 +64,7 @@ async fn main() {
         ["steps", who, url, result, at_once] => {
             return steps::subject(who, url, result, at_once.parse().unwrap()).await;
         }
+        ["restate", "alone"] => return restate::run_alone().await,
         ["idle", count] => return ageing::idle_subject(count.parse().unwrap()).await,
         _ => {}
     }

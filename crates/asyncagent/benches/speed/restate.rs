@@ -76,7 +76,20 @@ async fn best_of(settings: [(usize, usize); 3]) -> (usize, usize) {
     best.1
 }
 
+/// Restate asks GitHub for its latest release and can't be told not to, so it gets no network but loopback.
 pub async fn run() {
+    let mut alone = Command::new("unshare");
+    alone.args([
+        "--map-root-user",
+        "--net",
+        "sh",
+        "-c",
+        "ip link set lo up && exec \"$0\" restate alone",
+    ]);
+    assert!(alone.arg(std::env::current_exe().unwrap()).status().await.unwrap().success());
+}
+
+pub async fn run_alone() {
     let settings = [
         best_of([(0, 128), (0, 256), (0, 512)]).await,
         best_of([(1, 256), (2, 256), (1, 768)]).await,

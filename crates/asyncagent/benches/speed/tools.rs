@@ -125,22 +125,22 @@ async fn with_running_tasks(mut host: Host, running: usize) -> [Duration; 4] {
         id = host.start(&text()).await;
     }
     let [mut starts, mut checks, mut lists, mut notices] = [const { Vec::new() }; 4];
-    for _ in 0..21 {
+    for _ in 0..101 {
         assert_eq!(
             host.timed_call(&mut lists, "list_async_tasks", json!({})).await["total"],
             running
-        );
-        assert!(
-            timed(&mut notices, host.subagents.notices(&host.conversation))
-                .await
-                .messages
-                .is_empty()
         );
     }
     for _ in 0..1_000 {
         assert_eq!(
             host.timed_call(&mut checks, "check_async_task", id.clone()).await["status"],
             "running"
+        );
+        assert!(
+            timed(&mut notices, host.subagents.notices(&host.conversation))
+                .await
+                .messages
+                .is_empty()
         );
     }
     for _ in 0..1_000 {
@@ -279,17 +279,23 @@ async fn lifecycles() {
     );
 }
 
-async fn wake(remote: bool) {
+async fn wake(remote: bool, running: usize) {
     let (server, (sender, mut ends)) = (Server::start().await, mpsc::unbounded_channel());
-    server.register("timed", move |_: RunContext| {
+    server.register("timed", move |run: RunContext| {
         let sender = sender.clone();
         async move {
+            if run.text() == "Stay." {
+                run.stopped().await;
+            }
             tokio::time::sleep(Duration::from_millis(5)).await;
             Ok(sender.send(Instant::now())?)
         }
     });
     let spec = if remote { spec("timed").with_url(serve(&server).await.0) } else { spec("timed") };
     let (mut host, mut samples) = (Host::new(&server, spec), Vec::new());
+    for _ in 0..running {
+        host.start("Stay.").await;
+    }
     for _ in 0..300 {
         host.start(&text()).await;
         host.subagents.wake(&host.conversation).await;
@@ -297,7 +303,10 @@ async fn wake(remote: bool) {
         host.conversation.apply(host.subagents.notices(&host.conversation).await);
     }
     let place = if remote { "on our server" } else { "in-process" };
-    row!("From a task's end to its supervisor's wake, {place} | {:.0?}", median(samples));
+    row!(
+        "From a task's end to its supervisor's wake, {place}, among {running} | {:.0?}",
+        median(samples)
+    );
     server.shutdown().await;
 }
 
@@ -314,6 +323,7 @@ pub async fn run() {
     }
     table("Through the library |");
     lifecycles().await;
-    wake(false).await;
-    wake(true).await;
+    for (remote, running) in [(false, 10), (false, 10_000), (true, 10)] {
+        wake(remote, running).await;
+    }
 }
