@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use asyncagent_asgi_local::{GraphError, RunContext, Step};
-use asyncagent_core::{Command, Lineage, Message, Role, TaskId, Usage};
+use asyncagent_core::{Command, Lineage, Message, Role, Status, TaskId, TaskRecord, Usage};
 use asyncagent_middleware::Conversation;
 use parking_lot::Mutex;
 use tokio::time::Instant;
@@ -28,6 +28,8 @@ pub(crate) struct Session<'a> {
     pub unbilled: Usage,
     /// Whether the run has a message that could stand as its result.
     pub has_replied: bool,
+    /// Whether a graph that wraps the agent has asked first, and will ask the same again.
+    is_after_a_question: bool,
     /// Whether an empty reply has been asked for again.
     pub asked_again: bool,
     /// Whether a summary has failed, so that the run doesn't pay for one at each step.
@@ -55,6 +57,7 @@ impl<'a> Session<'a> {
             tokens: run.run().usage.total_tokens,
             unbilled: Usage::default(),
             has_replied: run.run().reply.is_some(),
+            is_after_a_question: run.has_used_an_answer(),
             asked_again: false,
             summary_failed: false,
             failing_since: Mutex::default(),
@@ -113,8 +116,11 @@ impl<'a> Session<'a> {
         self.has_replied |= reply.is_reply();
         self.conversation.push(reply);
         let mut step = Step::from(Vec::from_iter(self.conversation.messages.last().cloned()))
-            .with_activity(activity)
-            .spending_answers();
+            .with_activity(activity);
+        // An answer may still be on its way down to a task that asks.
+        let is_waiting = |task: &TaskRecord| *task.status() == Status::Waiting;
+        let relays = self.run.run().is_answer() && self.conversation.tasks.open().any(is_waiting);
+        step.spends_answers = !relays && !self.is_after_a_question;
         self.shelve(&mut step);
         step.standby = launches.then_some(true);
         Ok(self.run.save(step).await?)

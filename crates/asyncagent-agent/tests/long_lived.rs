@@ -149,3 +149,28 @@ async fn a_record_stays_small_through_hundreds_of_answers_and_updates() {
         201
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_graph_that_wraps_an_agent_keeps_its_own_answer() {
+    let server = Server::start().await;
+    let write = || Message::ai("").with_call("write", json!({}));
+    let tool =
+        FnTool::new("write", "Writes.", json!({"type": "object"}), |_, _| async { Ok("Written.") });
+    let agent = Arc::new(
+        Agent::new(ScriptedModel::new([write(), write(), Message::ai("Done.")]))
+            .with_tool(tool.needing_approval()),
+    );
+    server.register("wrapper", move |run: RunContext| {
+        let agent = agent.clone();
+        async move {
+            run.ask("Begin?")?;
+            agent.run(run).await
+        }
+    });
+    let mut run = finish(&server, NewRun::new("wrapper", [Message::human("go")])).await;
+    for question in ["Begin?", "Allow `write`", "Allow `write`"] {
+        assert!(run.open_question().unwrap().text().starts_with(question));
+        run = finish(&server, NewRun::answering("wrapper", "yes")).await;
+    }
+    assert_eq!(run.status, Status::Success);
+}

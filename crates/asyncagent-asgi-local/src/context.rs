@@ -259,6 +259,12 @@ impl RunContext {
         answer.map(|(_, value)| value).ok_or(GraphError(Interruption::Asked(question)))
     }
 
+    /// Whether [`ask`](Self::ask) has given an answer in this attempt.
+    pub fn has_used_an_answer(&self) -> bool {
+        self.1.unused_answers.lock().len()
+            < self.0.run.answers.len() + self.0.run.inline_answers.len()
+    }
+
     /// Waits without holding a slot. Use it to wait for other runs, which may need that slot.
     pub async fn idle<T>(&self, wait: impl Future<Output = T>) -> T {
         let worker = &self.0.worker;

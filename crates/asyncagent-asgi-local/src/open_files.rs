@@ -19,7 +19,9 @@ static LIMIT: LazyLock<usize> = LazyLock::new(|| {
     }
     1 << 16
 });
-static FOR_WORK: LazyLock<Semaphore> = LazyLock::new(|| Semaphore::new(for_clients() * 3 / 4));
+static FOR_WORK: LazyLock<Semaphore> = LazyLock::new(|| Semaphore::new(for_clients() / 2));
+/// Apart, since a program may keep its files for hours.
+static FOR_PROGRAMS: LazyLock<Semaphore> = LazyLock::new(|| Semaphore::new(programs_at_once()));
 /// So that a person's call needn't queue behind a crowd of tasks.
 static FOR_PEOPLE: LazyLock<Semaphore> = LazyLock::new(|| Semaphore::new(for_clients() / 8));
 
@@ -28,28 +30,41 @@ pub fn for_clients() -> usize {
     (*LIMIT - SET_ASIDE) / 2
 }
 
+/// How many programs may run at once. Each has four pipes, and two handles on processes.
+pub fn programs_at_once() -> usize {
+    for_clients() * 5 / 16 / 6
+}
+
 /// Room for some open files, until it is dropped.
 #[must_use]
 pub struct Reservation {
     _permit: Option<SemaphorePermit<'static>>,
 }
 
-/// Waits for room to open a few files or sockets.
-pub async fn reserve(count: u8) -> Reservation {
-    if let Ok(permit) = FOR_WORK.try_acquire_many(count.into()) {
-        return Reservation { _permit: Some(permit) };
+async fn take(share: &'static Semaphore) -> Reservation {
+    if share.available_permits() == 0 {
+        warn("work waits");
     }
-    warn("work waits");
-    Reservation { _permit: FOR_WORK.acquire_many(count.into()).await.ok() }
+    Reservation { _permit: share.acquire().await.ok() }
 }
 
-/// Waits for room to open one, ahead of background work.
+/// Waits for room to open a connection.
+pub async fn reserve() -> Reservation {
+    take(&FOR_WORK).await
+}
+
+/// The same, ahead of background work.
 pub async fn reserve_for_a_person() -> Reservation {
     tokio::select! {
         biased;
         permit = FOR_PEOPLE.acquire() => Reservation { _permit: permit.ok() },
-        reservation = reserve(1) => reservation,
+        reservation = reserve() => reservation,
     }
+}
+
+/// Waits for room to run a program.
+pub async fn reserve_for_a_program() -> Reservation {
+    take(&FOR_PROGRAMS).await
 }
 
 /// Logs what follows from the shortage, once a minute at most.

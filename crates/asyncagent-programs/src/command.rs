@@ -14,8 +14,6 @@ use tokio::{
 use crate::Program;
 
 const DEFAULT_CONCURRENCY: usize = 4;
-/// Its pipes and its keeper's, and a handle on each process.
-const OPEN_FILES: u8 = 6;
 const MAX_OUTPUT: usize = 32 << 20;
 /// How much of the end of stderr an error shows.
 const STDERR_TAIL: usize = 2_000;
@@ -97,7 +95,7 @@ impl Graph for CommandAgent {
         if run.attempt() > 1 && !self.rerun {
             return Err(format!("`{name}` was interrupted by a restart. It may have had effects, so it was not run again").into());
         }
-        let _files = open_files::reserve(OPEN_FILES).await;
+        let _files = open_files::reserve_for_a_program().await;
         let (mut child, group) = self.program.spawn()?;
         let (stdin, stdout, stderr) =
             (child.stdin.take(), child.stdout.take(), child.stderr.take());
@@ -161,6 +159,10 @@ impl Graph for CommandAgent {
     }
 
     fn max_concurrent(&self) -> Option<usize> {
-        Some(self.max_concurrent)
+        if self.max_concurrent > open_files::programs_at_once() {
+            open_files::warn("fewer commands run at once than `max_concurrent` allows");
+        }
+        // A run that waits for files while `pending` is known not to have begun.
+        Some(self.max_concurrent.min(open_files::programs_at_once()))
     }
 }

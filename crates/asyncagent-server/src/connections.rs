@@ -37,7 +37,7 @@ use tokio::{
 };
 use tower_service::Service;
 
-use crate::error::Refusal;
+use crate::{error::Refusal, intake::SLOWEST};
 
 /// How long a connection may take to send the head of its next request.
 const IDLE_LIMIT: Duration = Duration::from_secs(30);
@@ -65,11 +65,13 @@ struct Visit {
     clients: Arc<Clients>,
     client: Arc<Client>,
     stays: bool,
+    /// The body is let go before it has all been sent, which may take this much longer.
+    sending: Duration,
 }
 
 impl Drop for Visit {
     fn drop(&mut self) {
-        self.client.set_awaited(true);
+        *self.client.0.lock() = Some(Instant::now() + self.sending);
         if self.stays {
             self.clients.staying.fetch_sub(1, Ordering::Relaxed);
         }
@@ -159,9 +161,11 @@ impl Clients {
         // The rest are for requests that end at once, such as a cancel.
         let most = self.limit * 7 / 8;
         let is_refused = stays && self.staying.fetch_add(1, Ordering::Relaxed) >= most;
-        let visit = Visit { clients: self.clone(), client: client.clone(), stays };
+        let mut visit =
+            Visit { clients: self.clone(), client: client.clone(), stays, sending: Duration::ZERO };
         async move {
             let response = if is_refused { too_many(most) } else { router.call(request).await? };
+            visit.sending = Duration::from_secs(response.size_hint().lower() / SLOWEST as u64);
             // The closure owns the visit, so that lasts as long as the body does.
             Ok(response.map(|body| Body::new(body.map_err(move |error| (&visit, error).1))))
         }

@@ -37,7 +37,7 @@ const PATIENCE: Duration = Duration::from_secs(3);
 
 /// A body may take this long, and a second more for each `SLOWEST` bytes that have come.
 const FIRST_BYTES: Duration = Duration::from_secs(15);
-const SLOWEST: usize = 32 << 10;
+pub const SLOWEST: usize = 32 << 10;
 
 pub struct Intake {
     text: Semaphore,

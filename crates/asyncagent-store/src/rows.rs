@@ -37,14 +37,12 @@ impl<T> Page<T> {
         usize::MAX - self.skip
     }
 
-    /// The clauses by which a statement can do the paging, if there is any, and it isn't a count.
+    /// The clauses by which a statement can do the paging, if this has a limit, and a page for its rows.
     #[cfg(feature = "postgres")]
-    pub fn leave_to_sql(&mut self) -> Option<String> {
-        let limit = self.limit?.min(i64::MAX as usize);
-        Some(format!(
-            " OFFSET {} LIMIT {limit}",
-            std::mem::take(&mut self.skip).min(i64::MAX as usize)
-        ))
+    pub fn left_to_sql(&self) -> (Option<String>, Self) {
+        let Some(limit) = self.limit else { return (None, Self::new(self.skip, None)) };
+        let [skip, most] = [self.skip, limit].map(|count| count.min(i64::MAX as usize));
+        (Some(format!(" OFFSET {skip} LIMIT {most}")), Self::new(0, self.limit))
     }
 
     pub fn is_full(&self) -> bool {

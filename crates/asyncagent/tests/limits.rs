@@ -77,7 +77,7 @@ async fn agents_and_commands_wait_for_open_files() {
         "[agents.model]\n{lines}\nretry_for = '0s'\n[agents.command]\ncommand = ['sh', '-c', 'sleep 0.3; cat']\nmax_concurrent = 500"
     ));
     let (served, mut runs) = (serve(&project).await, Vec::new());
-    for graph in ["model"; 300].into_iter().chain(["command"; 60]) {
+    for graph in ["model"; 300].into_iter().chain(["command"; 40]) {
         runs.push(served.api.start(graph, "hi").await);
     }
     for run in runs {

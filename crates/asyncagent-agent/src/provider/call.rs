@@ -37,7 +37,7 @@ pub async fn reply(provider: &Provider, request: ModelRequest<'_>) -> Result<Mes
         let pass = patience.enter(&gate).await?;
         let socket = match request.attended {
             true => open_files::reserve_for_a_person().await,
-            false => open_files::reserve(1).await,
+            false => open_files::reserve().await,
         };
         let fault = match exchange.once(&view, &pass).await {
             Ok(reply) => return Ok(reply),

@@ -11,7 +11,7 @@ use tokio::sync::Notify;
 use super::{Engine, hosted::Hosted};
 use crate::{
     ServerError,
-    store::{Need, Op},
+    store::{Need, Op, StoreError},
 };
 
 /// The most threads that one graph claims before the next graph has a turn.
@@ -79,6 +79,8 @@ async fn dispatch(
     }
     let failed = |outcome| match outcome {
         Err(error @ ServerError::Store(_)) => Some(error),
+        // That thread has left the queue, and the others can be tried again.
+        Err(ServerError::Damaged(why)) => Some(StoreError::new(why).into()),
         _ => None,
     };
     join_all(claims).await.into_iter().find_map(failed).map_or(Ok(()), Err)

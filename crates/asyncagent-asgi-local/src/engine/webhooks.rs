@@ -72,8 +72,10 @@ async fn attempt(
     turns: Arc<Semaphore>,
 ) -> Result<(), ServerError> {
     let Delivery { id, run, attempts } = delivery;
-    let Ok(_turn) = timeout(Duration::from_millis(500), turns.acquire()).await else {
-        // Its receiver is slow. It makes way for others, and this doesn't count as an attempt.
+    let room = async { (turns.acquire().await, open_files::reserve().await) };
+    // Waiting past its lease would have it taken, and sent, a second time.
+    let Ok(_room) = timeout(Duration::from_millis(500), room).await else {
+        // Its receiver is slow, or files are short. It makes way for others, and this doesn't count as an attempt.
         return Ok(engine
             .store
             .settle_webhook(&id, Some((clock::after(LEASE), attempts - 1)))
@@ -94,9 +96,7 @@ async fn attempt(
             allow_private: webhook.allow_private,
             body,
         };
-        let socket = open_files::reserve(1).await;
         let sent = sender.send(call).await;
-        drop(socket);
         if sent.is_err() {
             metrics::counter!("asyncagent_webhook_failures_total", "graph" => run.graph_id.clone())
                 .increment(1);

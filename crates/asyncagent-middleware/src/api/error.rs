@@ -20,7 +20,7 @@ pub enum TaskError {
     #[error("the task isn't waiting for an answer: it is {0}")]
     NotWaiting(Status),
     /// The answer is for a question that is closed. This one is open.
-    #[error("that question is closed, and the task now asks: {}", .0.text())]
+    #[error("that is not the open question, and the task now asks: {}", .0.text())]
     OtherQuestion(Box<Question>),
     /// The task has no result until a person answers this.
     #[error("the task is waiting for an answer to: {}", .0.text())]

@@ -142,16 +142,23 @@ async fn page<Q: Query>(
     };
     let mut client = database.client().await?;
     if is_exact {
-        let statement = match page.leave_to_sql() {
+        let (window, mut whole) = page.left_to_sql();
+        let statement = match &window {
             None if !params.is_empty() => client.prepare_cached(&sql).await?,
-            window => client.prepare(&(sql + &window.unwrap_or_default())).await?,
+            window => {
+                client.prepare(&format!("{sql}{}", window.as_deref().unwrap_or_default())).await?
+            }
         };
-        let rows = client.query_raw(&statement, params.iter().copied()).await?;
+        let (rows, mut count) = (client.query_raw(&statement, params.iter().copied()).await?, 0);
         pin_mut!(rows);
         while let Some(row) = rows.try_next().await? {
-            offer(&mut page, row)?;
+            count += 1;
+            offer(&mut whole, row)?;
         }
-        return Ok(page);
+        // A page that a damaged row has left short would pass for the last.
+        if window.is_none() || count == whole.found.len() {
+            return Ok(whole);
+        }
     }
     let transaction = client.transaction().await?;
     let portal = transaction.bind(&sql, params).await?;

@@ -178,6 +178,9 @@ pub async fn apply(
             let stored = writes.add(parts, &id, before, change)?;
             loaded.take_in(thread, change, stored);
         }
+        if let Err(ServerError::Damaged(_)) = outcome {
+            writes.touch(&id);
+        }
         outcomes.push(outcome);
     }
     writes.store(client, node, now).await?;

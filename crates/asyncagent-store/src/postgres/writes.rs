@@ -121,9 +121,15 @@ impl Writes {
         Ok(Some(rows.stored))
     }
 
-    async fn delete(&self, client: &Object) -> Result<()> {
+    /// Has other nodes look at a thread, though nothing of it is written here.
+    pub fn touch(&mut self, id: &ThreadId) {
+        self.touched.insert(id.clone());
+    }
+
+    /// Returns each deleted run's thread, and the names of its parts.
+    async fn delete(&self, client: &Object) -> Result<Vec<(Key, Option<String>)>> {
         if self.deleted.is_empty() && self.truncated.is_empty() && self.deleted_runs.is_empty() {
-            return Ok(());
+            return Ok(Vec::new());
         }
         let cuts = self
             .truncated
@@ -140,10 +146,15 @@ impl Writes {
             e AS (DELETE FROM asyncagent_inbox WHERE thread = ANY($1)),
             f AS (DELETE FROM asyncagent_blobs WHERE thread = ANY($1)),
             d AS (DELETE FROM asyncagent_messages USING unnest($2::bytea[], $3::bigint[]) AS cut (t, p) WHERE thread = t AND position >= p)
-            DELETE FROM asyncagent_runs USING unnest($4::bytea[], $5::bigint[]) AS gone (t, n) WHERE thread = t AND number = n";
-        query(client, sql, &[&self.deleted, &cut_threads, &cut_from, &run_threads, &run_numbers])
-            .await
-            .map(drop)
+            DELETE FROM asyncagent_runs USING unnest($4::bytea[], $5::bigint[]) AS gone (t, n) WHERE thread = t AND number = n
+            RETURNING thread, parts";
+        let runs = query(
+            client,
+            sql,
+            &[&self.deleted, &cut_threads, &cut_from, &run_threads, &run_numbers],
+        )
+        .await?;
+        Ok(runs.iter().map(|run| (run.get(0), run.get(1))).collect())
     }
 
     async fn store_tags(&self, client: &Object) -> Result<()> {
@@ -212,7 +223,7 @@ impl Writes {
         if self.touched.is_empty() {
             return Ok(());
         }
-        self.delete(client).await?;
+        let deleted_runs = self.delete(client).await?;
         self.store_tags(client).await?;
         self.store_parts_and_letters(client).await?;
         fn column<'a, T>(writes: &'a Writes, read: impl Fn(i64, &'a Thread) -> T) -> Vec<T> {
@@ -275,6 +286,13 @@ impl Writes {
             &Vec::from_iter(self.state.values().map(|(_, shelf, _)| shelf)),
             &Vec::from_iter(self.state.values().map(|(.., place)| place)),
         ];
-        query(client, sql, &params).await.map(drop)
+        query(client, sql, &params).await?;
+        for (thread, parts) in deleted_runs.iter().filter(|(_, parts)| parts.is_some()) {
+            let unshared = "DELETE FROM asyncagent_blobs WHERE thread = $1 AND name = ANY(string_to_array($2, ','))
+                AND NOT EXISTS (SELECT FROM asyncagent_runs WHERE thread = $1 AND strpos(parts, name) > 0)
+                AND NOT EXISTS (SELECT FROM asyncagent_threads WHERE id = $1 AND strpos(parts, name) > 0)";
+            query(client, unshared, &[thread, parts]).await?;
+        }
+        Ok(())
     }
 }

@@ -5,7 +5,7 @@ use asyncagent_asgi_local::{
     store::{Change, Delivery, Facts, NodeId, Op, StoreError},
 };
 use asyncagent_core::{ThreadId, Timestamp};
-use rusqlite::{Connection, Params, TransactionBehavior, params};
+use rusqlite::{Connection, OptionalExtension, Params, TransactionBehavior, params};
 use serde_json::to_string;
 
 use super::{
@@ -42,6 +42,7 @@ pub fn commit(
     let mut writer = Writer { db: &db, recent, parts, now, revision: first, deleted: 0 };
     let mut outcomes = Vec::with_capacity(size);
     for (id, op) in batch {
+        let is_claim = matches!(op, Op::Claim { .. });
         match writer.apply(&id, op) {
             Ok(outcome) => outcomes.push(outcome),
             // It is half written, so all is rolled back. The others can be tried again without it.
@@ -51,6 +52,15 @@ pub fn commit(
                 let error =
                     Source(id.as_str(), "a write to it").damaged(format_args!("failed ({error})"));
                 failed[outcomes.len()] = Err(failure(error).into());
+                drop(db);
+                // Or it would stay at the head of its queue.
+                if is_claim {
+                    execute(
+                        connection,
+                        "UPDATE threads SET unmet_graph = NULL WHERE id = ?",
+                        [id.as_str()],
+                    )?;
+                }
                 return Ok(failed);
             }
             Err(error) => return Err(error),
@@ -254,9 +264,25 @@ fn write(db: &Connection, n: i64, change: &Change, rows: &Rows) -> Result<()> {
         execute(db, sql, params![key, run.id.as_str(), json, parts, nanoseconds(run.created_at)])?;
     }
     for run in &change.deleted_runs {
-        execute(db, "DELETE FROM runs WHERE key = ?", [key(n, run.number.try_into()?)?])?;
+        delete_run(db, n, key(n, run.number.try_into()?)?)?;
     }
     Ok(())
+}
+
+/// With the parts that no other run of its thread shares.
+fn delete_run(db: &Connection, n: i64, key: i64) -> Result<()> {
+    let mut delete = db.prepare_cached("DELETE FROM runs WHERE key = ? RETURNING parts")?;
+    let parts: Option<String> = delete.query_row([key], |row| row.get(0)).optional()?.flatten();
+    let ([first, last], sql) = (
+        keys_from(n, 0)?,
+        "DELETE FROM blobs WHERE thread = ?1 AND name = ?2
+         AND NOT EXISTS (SELECT 1 FROM runs WHERE key BETWEEN ?3 AND ?4 AND instr(parts, ?2))
+         AND NOT EXISTS (SELECT 1 FROM threads WHERE n = ?1 AND instr(parts, ?2))",
+    );
+    parts
+        .unwrap_or_default()
+        .split(',')
+        .try_for_each(|name| execute(db, sql, (n, name, first, last)).map(drop))
 }
 
 fn delete(db: &Connection, n: i64) -> Result<()> {

@@ -21,6 +21,8 @@ const FAILED: u8 = 1;
 const UNFINISHED: u8 = 3;
 const UNDONE: u8 = 4;
 
+const DEFAULT_URL: &str = "http://127.0.0.1:2024";
+
 #[derive(clap::Args)]
 #[command(
     after_help = "Exit codes: 0 done, 1 a task failed, timed out or was cancelled, 2 wrong usage,\n\
@@ -30,7 +32,7 @@ pub struct Options {
     #[command(subcommand)]
     action: Action,
     /// Our server, or any other of the LangGraph dialect.
-    #[arg(long, global = true, env = remote::URL_VARIABLE, hide_env_values = true, default_value = "http://127.0.0.1:2024")]
+    #[arg(long, global = true, env = remote::URL_VARIABLE, hide_env_values = true, default_value = DEFAULT_URL)]
     url: String,
     /// A header for each request, as `NAME: VALUE`.
     #[arg(long, global = true)]
@@ -98,7 +100,7 @@ enum Action {
 }
 
 pub async fn run(Options { action, url, header, json }: Options) -> ExitCode {
-    let output = Output { json };
+    let output = Output { json, url: Some(url.clone()).filter(|url| url != DEFAULT_URL) };
     let outcome = async { act(&Remote::new(&url, &header)?, &output, action).await };
     ExitCode::from(outcome.await.unwrap_or_else(|error| {
         let cause = match error.downcast_ref() {
@@ -211,7 +213,7 @@ async fn act(remote: &Remote, output: &Output, action: Action) -> Result<u8> {
             return Ok(codes.max_by_key(|code| (*code == FAILED, *code)).unwrap_or(UNFINISHED));
         }
         Action::Answer { id, text, question } => {
-            answer(remote, &tasks, attach(&id).await?, question, text).await?
+            answer(remote, output, &tasks, attach(&id).await?, question, text).await?
         }
         Action::Follow { id } => return follow(remote, &tasks, output, attach(&id).await?).await,
     };
@@ -230,6 +232,7 @@ async fn act(remote: &Remote, output: &Output, action: Action) -> Result<u8> {
 
 async fn answer(
     remote: &Remote,
+    output: &Output,
     tasks: &TaskManager<'_>,
     task: TaskView,
     meant: Option<String>,
@@ -239,14 +242,14 @@ async fn answer(
         task.question().ok_or_else(|| TaskError::NotWaiting(task.status().clone()))?.id.clone();
     let row = Row::from(task);
     let refusal = match meant {
-        Some(meant) => (meant != open).then_some("that question is closed"),
+        Some(meant) => (meant != open).then_some("that is not the open question"),
         None => remote
             .has_asked_before(&row.task)
             .await?
             .then_some("this isn't the task's first question, so name it"),
     };
     if let Some(why) = refusal {
-        bail!("nothing was answered: {why}.\n{}", row.asks().unwrap_or_default());
+        bail!("nothing was answered: {why}.\n{}", output.asks(&row).unwrap_or_default());
     }
     Ok(tasks.answer(row.task.task_id.as_str(), &open, text).await?)
 }

@@ -18,6 +18,8 @@ pub struct Row {
 
 pub struct Output {
     pub json: bool,
+    /// The server, unless it is the default one.
+    pub url: Option<String>,
 }
 
 impl From<TaskView> for Row {
@@ -35,18 +37,6 @@ impl From<TaskView> for Row {
 }
 
 impl Row {
-    /// The open question, and the command that answers it.
-    pub fn asks(&self) -> Option<String> {
-        let question =
-            self.seen.question.as_ref().filter(|_| self.seen.status == Status::Waiting)?;
-        let [task_id, id] = [self.task.task_id.as_str(), &question.id]
-            .map(|word| shlex::try_quote(word).unwrap_or_default());
-        Some(format!(
-            "It asks: {}\nReply with: asyncagent task answer {task_id} TEXT --question {id}",
-            question.text()
-        ))
-    }
-
     fn to_json(&self) -> Value {
         let Self { task, graph_id, description, seen } = self;
         let attachments: Vec<_> =
@@ -109,7 +99,24 @@ impl Output {
         }
         result.iter().for_each(|result| say(&result.text()));
         error.iter().for_each(|error| say(&format!("error: {error}")));
-        row.asks().iter().for_each(|question| say(question));
+        self.asks(row).iter().for_each(|question| say(question));
+    }
+
+    /// The open question, and the command that answers it.
+    pub fn asks(&self, Row { task, seen, .. }: &Row) -> Option<String> {
+        let question = seen.question.as_ref().filter(|_| seen.status == Status::Waiting)?;
+        let answer = [
+            "asyncagent",
+            "task",
+            "answer",
+            task.task_id.as_str(),
+            "TEXT",
+            "--question",
+            &question.id,
+        ];
+        let server = self.url.iter().flat_map(|url| ["--url", url]);
+        let command = shlex::try_join(answer.into_iter().chain(server)).unwrap_or_default();
+        Some(format!("It asks: {}\nReply with: {command}", question.text()))
     }
 
     pub fn details(&self, rows: &[Row]) {

@@ -131,7 +131,12 @@ async fn the_server_lists_around_damage_names_it_and_deletes_it(place: Place) {
     let (api, http) = (&served.api, reqwest::Client::new());
     for (route, count) in [("/threads/search", 4), ("/tasks/search", 4), ("/runs/search", 4)] {
         assert_eq!(
-            api.try_post(route, &json!({})).await.unwrap().as_array().unwrap().len(),
+            api.try_post(route, &json!({"limit": 4, "sort_order": "asc"}))
+                .await
+                .unwrap()
+                .as_array()
+                .unwrap()
+                .len(),
             count,
             "{route}"
         );

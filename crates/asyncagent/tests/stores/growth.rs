@@ -66,5 +66,12 @@ async fn a_large_context_metadata_and_queued_input_are_written_once(place: Place
     // The queued input and the first metadata have gone.
     assert_eq!(bytes_apart(&place).await / 1_000, 1_200);
     assert!(longest_row(&place).await < 2_000);
+    // The two runs share their context.
+    for (run, left) in
+        server.runs(&RunQuery::on(&"t".into())).await.unwrap().iter().zip([1_200, 200])
+    {
+        server.delete_run(&run.thread_id, &run.id).await.unwrap();
+        assert_eq!(bytes_apart(&place).await / 1_000, left);
+    }
     server.shutdown().await;
 }
