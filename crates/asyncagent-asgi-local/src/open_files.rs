@@ -1,5 +1,5 @@
-//! The process's open files, shared out so that no kind of work can take them all. Half are for a
-//! server's clients. Calls to models, webhooks and programs wait for the others.
+//! The process's open files, shared out so that no kind of work can take them all. Half or more
+//! are for a server's clients. Calls to models, webhooks and programs wait for the others.
 
 use std::{
     sync::LazyLock,
@@ -19,20 +19,31 @@ static LIMIT: LazyLock<usize> = LazyLock::new(|| {
     }
     1 << 16
 });
-static FOR_WORK: LazyLock<Semaphore> = LazyLock::new(|| Semaphore::new(for_clients() / 2));
+static FOR_WORK: LazyLock<Semaphore> = LazyLock::new(|| Semaphore::new(for_ourselves() / 2));
 /// Apart, since a program may keep its files for hours.
 static FOR_PROGRAMS: LazyLock<Semaphore> = LazyLock::new(|| Semaphore::new(programs_at_once()));
 /// So that a person's call needn't queue behind a crowd of tasks.
-static FOR_PEOPLE: LazyLock<Semaphore> = LazyLock::new(|| Semaphore::new(for_clients() / 8));
+static FOR_PEOPLE: LazyLock<Semaphore> = LazyLock::new(|| Semaphore::new(for_ourselves() / 8));
+
+/// Half of a few, and a quarter of many: clients come in greater crowds than calls and programs.
+fn for_ourselves() -> usize {
+    let usable = *LIMIT - SET_ASIDE;
+    (usable / 2).min(4096).max(usable / 4)
+}
 
 /// How many connections a server may hold, by the limit that the process had when first asked.
 pub fn for_clients() -> usize {
-    (*LIMIT - SET_ASIDE) / 2
+    *LIMIT - SET_ASIDE - for_ourselves()
+}
+
+/// How many idle connections may be kept to one host.
+pub fn idle_per_host() -> usize {
+    for_ourselves() / 16
 }
 
 /// How many programs may run at once. Each has four pipes, and two handles on processes.
 pub fn programs_at_once() -> usize {
-    for_clients() * 5 / 16 / 6
+    for_ourselves() * 5 / 16 / 6
 }
 
 /// Room for some open files, until it is dropped.

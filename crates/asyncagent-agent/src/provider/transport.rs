@@ -32,7 +32,7 @@ impl Pool {
         // A key in a provider's own header would follow a redirect to any host.
         let mut builder = reqwest::Client::builder()
             .redirect(redirect::Policy::none())
-            .pool_max_idle_per_host(open_files::for_clients() / 16)
+            .pool_max_idle_per_host(open_files::idle_per_host())
             .connect_timeout(Duration::from_secs(15));
         if Url::parse(url).is_ok_and(|url| url.host_str().is_some_and(is_loopback)) {
             builder = builder.no_proxy();
