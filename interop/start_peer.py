@@ -1,23 +1,25 @@
-"""Becomes a peer server on loopback: `start_peer.py aegra|langgraph PORT WORKERS`.
+"""Becomes a peer server on loopback: `start_peer.py aegra|langgraph PORT WORKERS [deep]`.
 
-Run it in a scratch folder. Aegra also needs DATABASE_URL.
+Run it in a scratch folder. Aegra also needs DATABASE_URL. `deep` adds the deep agents, whose
+imports would count against a peer in the benchmarks.
 """
 
 import os
 import shutil
 import sys
 
-name, port, workers = sys.argv[1:]
-for file in ["graphs.py", "graphs.json"]:
+name, port, workers, *deep = sys.argv[1:]
+config = "deep_graphs.json" if deep else "graphs.json"
+for file in ["graphs.py", "deep_graphs.py", config]:
     shutil.copy(os.path.join(os.path.dirname(__file__), file), ".")
 
 command = {
     "aegra": f"uvicorn aegra_api.main:app --no-access-log --workers {workers}",
-    "langgraph": "langgraph dev --config graphs.json --no-browser --no-reload --allow-blocking"
+    "langgraph": f"langgraph dev --config {config} --no-browser --no-reload --allow-blocking"
     f" --n-jobs-per-worker {workers}",
 }[name].split()
 settings = {
-    "AEGRA_CONFIG": "graphs.json",
+    "AEGRA_CONFIG": config,
     "LANGGRAPH_CLI_NO_ANALYTICS": "1",
     "LANGGRAPH_DISABLE_FILE_PERSISTENCE": "true",
     "LANGGRAPH_NO_VERSION_CHECK": "true",

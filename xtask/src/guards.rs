@@ -80,14 +80,32 @@ const GUARDS: &[Guard] = &[
     Guard {
         name: "an answer names its question",
         file: "asyncagent-middleware/src/api/steer.rs",
-        code: "(Some(open), _) if open.id == question_id => {}",
-        without: "(Some(_), _) if !question_id.is_empty() => {}",
+        code: "(Some(open), _) if open.id == question_id =>",
+        without: "(Some(open), _) if !question_id.is_empty() =>",
     },
     Guard {
         name: "an outcome that was told is marked",
         file: "asyncagent-middleware/src/driver/view.rs",
         code: "_ => run.reported = true,",
         without: "_ => {}",
+    },
+    Guard {
+        name: "a note that was told is counted",
+        file: "asyncagent-middleware/src/driver/view.rs",
+        code: "run.reported_notes += 1",
+        without: "run.reported_notes += 0",
+    },
+    Guard {
+        name: "a graph that starts again repeats no note",
+        file: "asyncagent-asgi-local/src/notes.rs",
+        code: "*counts.entry(text).or_default() += 1",
+        without: "*counts.entry(text).or_default() += 0",
+    },
+    Guard {
+        name: "a steer that a crash caught is given again",
+        file: "asyncagent-asgi-local/src/steering.rs",
+        code: "{ 0 } else { unused }",
+        without: "{ unused * 0 } else { 0 }",
     },
 ];
 

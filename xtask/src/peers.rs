@@ -68,7 +68,9 @@ pub fn start(sh: &Shell) -> Result<Peers> {
     let mut peers = start_database(sh)?;
     for (name, workers) in [("langgraph", "200"), ("aegra", "1")] {
         let (port, mut command) = (free_port()?, Command::new(sh.var("INTEROP_PYTHON")?));
-        command.arg(sh.current_dir().join("interop/start_peer.py")).args([name, &port, workers]);
+        command
+            .arg(sh.current_dir().join("interop/start_peer.py"))
+            .args([name, &port, workers, "deep"]);
         command.env("DATABASE_URL", sh.var("INTEROP_POSTGRES_URL")? + "/postgres");
         peers.spawn(name, &port, &mut command)?;
         sh.set_var(

@@ -9,6 +9,8 @@ use crate::{
     Model, Tool, calls,
     compaction::{self, History},
     consult::Halt,
+    messaging,
+    output::Format,
     saved_tasks,
     session::Session,
 };
@@ -20,6 +22,8 @@ pub struct Agent {
     pub(crate) tools: HashMap<String, Box<dyn Tool>>,
     pub(crate) subagents: Option<Middleware>,
     pub(crate) asks: bool,
+    pub(crate) messages_supervisor: bool,
+    pub(crate) output: Option<Format>,
     pub(crate) compact_at: u64,
     pub(crate) specs: Vec<ToolSpec>,
     pub(crate) prompt: String,
@@ -39,6 +43,8 @@ impl Agent {
             tools: HashMap::new(),
             subagents: None,
             asks: false,
+            messages_supervisor: false,
+            output: None,
             compact_at: 100_000,
             specs: Vec::new(),
             prompt: String::new(),
@@ -64,7 +70,22 @@ impl Agent {
 
     /// Adds the tool `ask_person`, which pauses the run as `waiting` until a person answers.
     pub fn with_questions(self) -> Self {
-        Self { asks: true, ..self }.offer(calls::ask_spec())
+        Self { asks: true, ..self }.offer(messaging::person_spec())
+    }
+
+    /// Adds the tools `tell_supervisor`, which sends a note and goes on, and `ask_supervisor`,
+    /// which pauses the run as `waiting` until the supervisor answers.
+    pub fn with_supervisor_messages(self) -> Self {
+        messaging::supervisor_specs()
+            .into_iter()
+            .fold(Self { messages_supervisor: true, ..self }, Self::offer)
+    }
+
+    /// Has each run end with data that fits the schema. The model may correct a reply twice, and
+    /// then the run fails with the reason.
+    #[cfg(feature = "schemas")]
+    pub fn with_output_schema(self, schema: asyncagent_core::Schema) -> Self {
+        Self { output: Some(schema.into()), ..self }
     }
 
     /// Makes it a supervisor, with the middleware's tools, guidance and notices.
@@ -111,23 +132,32 @@ impl Agent {
 /// Takes steps until the model has nothing more to do, and returns the last.
 async fn converse(session: &mut Session<'_>) -> Result<Step, Halt> {
     let mut cut_off = session.run.attempt() > 1;
+    session.reopen_after_a_failure().await?;
     loop {
         calls::run(session, std::mem::take(&mut cut_off)).await?;
+        session.take_steers().await?;
         session.take_notices().await?;
         if session.compact().await? {
             // For the roster.
             session.take_notices().await?;
         }
         if session.has_the_last_word() {
-            match session.await_own_tasks().await? {
-                true => continue,
-                false => return Ok(session.closing_step(None)),
+            if !session.await_own_tasks().await?
+                && let Some(last) = session.conclude(None).await?
+            {
+                return Ok(last);
             }
+            continue;
         }
         let reply = session.next_reply().await?;
-        let is_last = reply.tool_calls.is_empty() && !session.must_see_tasks_through();
+        let is_last = reply.tool_calls.is_empty()
+            && !session.must_see_tasks_through()
+            && !session.run.has_steer();
         if is_last && (reply.is_reply() || session.has_replied) {
-            return Ok(session.closing_step(Some(reply)));
+            match session.conclude(Some(reply)).await? {
+                Some(last) => return Ok(last),
+                None => continue,
+            }
         }
         session.save_reply(reply).await?;
         if is_last {
@@ -150,6 +180,10 @@ impl Graph for Agent {
             Err(Halt::YieldToUser) => Ok(session.closing_step(None)),
             Err(Halt::Failed(error)) => Err(error),
         }
+    }
+
+    fn takes_steers(&self) -> bool {
+        true
     }
 
     fn max_concurrent(&self) -> Option<usize> {

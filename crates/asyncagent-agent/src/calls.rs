@@ -2,29 +2,23 @@
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
-use asyncagent_asgi_local::GraphError;
-use asyncagent_core::{Command, Content, Message, Role, ToolCall, ToolSpec, Unanswered};
+use asyncagent_asgi_local::{GraphError, Note, Step};
+use asyncagent_core::{Command, Content, Message, Role, ToolCall, Unanswered};
 use futures::{
     FutureExt, StreamExt,
     stream::{self, FuturesUnordered},
 };
-use serde_json::{Value, json};
 use tracing::{Instrument, field::Empty};
 
 use crate::{
+    approval::{self, Verdict},
     consult::Halt,
+    messaging::{self, ASK_PERSON, ASK_SUPERVISOR, TELL_SUPERVISOR},
     session::{Session, THINKING},
 };
 
-const ASK: &str = "ask_person";
-
-pub fn ask_spec() -> ToolSpec {
-    ToolSpec {
-        name: ASK.into(),
-        description: "Ask a person a question, and wait for the answer. Use it only when you can't go on without one.".into(),
-        parameters: json!({"type": "object", "properties": {"question": {"type": "string"}}, "required": ["question"]}),
-    }
-}
+/// A call's result, with any note that must be saved in the same step.
+type Done = (Command, Option<Note>);
 
 /// `cut_off` says that a crash may have caught these calls under way.
 pub async fn run(session: &mut Session<'_>, cut_off: bool) -> Result<(), Halt> {
@@ -56,16 +50,26 @@ async fn run_all(
         view.run.followed().await;
         yielded.store(true, Ordering::Relaxed);
     };
+    let end_wait = async {
+        tokio::select! {
+            biased;
+            () = view.run.steered() => {}
+            () = user_wrote => {}
+        }
+    };
     let theirs = match subagents {
-        Some(subagents) => subagents.tool_results(&view.conversation, user_wrote).map(Ok).boxed(),
+        Some(subagents) => subagents
+            .tool_results(&view.conversation, end_wait)
+            .map(|command| Ok((command, None)))
+            .boxed(),
         None => stream::empty().boxed(),
     };
 
     let left = AtomicUsize::new(calls.len());
     let left = &left;
-    let save = move |result: Result<Command, GraphError>| async move {
-        let command = result?;
-        let mut step = view.step(&command);
+    let save = move |result: Result<Done, GraphError>| async move {
+        let (command, note) = result?;
+        let mut step = note.into_iter().fold(view.step(&command), Step::with_note);
         step.activity = (left.fetch_sub(1, Ordering::Relaxed) == 1).then(|| THINKING.into());
         view.run.save(step).await?;
         Ok::<_, GraphError>(command)
@@ -89,14 +93,22 @@ async fn run_all(
     if waits { view.run.idle(save_all).await } else { save_all.await }
 }
 
-/// Fails only to ask a person.
-async fn one(session: &Session<'_>, call: &ToolCall, cut_off: bool) -> Result<Command, GraphError> {
-    match output(session, call, cut_off).await {
-        Ok(Some(content)) => Ok(Message::tool(call, content).into()),
-        Ok(None) => Ok(Unanswered::Interrupted.result_for(call).into()),
-        Err(error) if error.is_question() => Err(error),
-        Err(error) => Ok(Message::tool_error(call, format!("Error: {error}")).into()),
-    }
+/// Fails only to ask a question.
+async fn one(session: &Session<'_>, call: &ToolCall, cut_off: bool) -> Result<Done, GraphError> {
+    let (output, note) = match session.agent.messages_supervisor && call.name == TELL_SUPERVISOR {
+        true => match messaging::tell(&session.run, call) {
+            Ok(note) => (Ok(Some("Sent.".into())), Some(note)),
+            Err(error) => (Err(error), None),
+        },
+        false => (output(session, call, cut_off).await, None),
+    };
+    let result = match output {
+        Ok(Some(content)) => Message::tool(call, content),
+        Ok(None) => Unanswered::Interrupted.result_for(call),
+        Err(error) if error.is_question() => return Err(error),
+        Err(error) => Message::tool_error(call, format!("Error: {error}")),
+    };
+    Ok((result.into(), note))
 }
 
 async fn output(
@@ -113,10 +125,10 @@ async fn output(
         call.id
     );
 
-    if agent.asks && call.name == ASK {
-        let question =
-            call.args["question"].as_str().ok_or("`question` is required, as a string.")?;
-        return Ok(Some(plain(&run.ask(json!({"question": question, "call": which}))?).into()));
+    if agent.asks && call.name == ASK_PERSON
+        || agent.messages_supervisor && call.name == ASK_SUPERVISOR
+    {
+        return messaging::ask(run, call, &which).map(Some);
     }
     let Some(tool) = agent.tools.get(&call.name) else {
         return Err(format!(
@@ -128,19 +140,13 @@ async fn output(
     if !call.args.is_object() {
         return Err("The arguments must be a JSON object.".into());
     }
-    if tool.needs_approval() {
-        let question = format!("Allow `{}` with {}? (yes or no)", call.name, call.args);
-        let answer = run.ask(
-            json!({"question": question, "tool": call.name, "args": call.args, "call": which}),
-        )?;
-        if !approves(&answer) {
-            return Err(format!(
-                "A person refused this call, so it was not made. They said: {}",
-                plain(&answer)
-            )
-            .into());
-        }
-    }
+    let verdict =
+        if tool.needs_approval() { approval::ask(run, call, &which)? } else { Verdict::Allowed };
+    let edited = match verdict {
+        Verdict::Allowed => None,
+        Verdict::Edited(args) => Some(args),
+        Verdict::Answered(result) => return Ok(Some(result.into())),
+    };
     if cut_off && !tool.is_safe_to_replay() {
         return Ok(None);
     }
@@ -154,19 +160,15 @@ async fn output(
         "gen_ai.tool.type" = "function",
         "error.type" = Empty,
     );
-    let output = tool.call(call.args.clone(), run.clone()).instrument(span.clone()).await;
+    let output = tool
+        .call(edited.as_ref().unwrap_or(&call.args).clone(), run.clone())
+        .instrument(span.clone())
+        .await;
     if output.as_ref().is_err_and(|error| !error.is_question()) {
         span.record("otel.status_code", "error").record("error.type", "tool_error");
     }
-    output.map(Some)
-}
-
-fn plain(answer: &Value) -> String {
-    answer.as_str().map_or_else(|| answer.to_string(), str::to_owned)
-}
-
-/// Anything but a plain yes is a refusal.
-fn approves(answer: &Value) -> bool {
-    let word = plain(answer).trim().trim_end_matches(['.', '!']).to_lowercase();
-    ["true", "yes", "y", "ok", "approve", "approved", "allow"].contains(&word.as_str())
+    match edited {
+        Some(args) => approval::after_edit(&args, output).map(Some),
+        None => output.map(Some),
+    }
 }

@@ -51,7 +51,7 @@ impl Summary {
     }
 
     fn message(&self) -> Message {
-        Message::human(format!(
+        Message::aside(format!(
             "A summary of the conversation so far. This is not from the user.\n\n{}",
             self.text
         ))
@@ -83,16 +83,16 @@ impl History {
         };
         let Some(summary) = Summary::of(run.state()).filter(is_current) else {
             let messages = [&run.read_messages(0..first).await?, loaded].concat();
-            let steps = limits::steps_in(messages.get(run.run().input.end..).unwrap_or_default());
+            let steps = limits::steps_in(messages.get(run.run().try_start()..).unwrap_or_default());
             return Ok(Self { messages, summarised: 0, steps });
         };
-        let steps = match summary.spent.as_ref().filter(|it| it.output.start == run.run().input.end)
-        {
-            Some(spent) => {
-                spent.steps + limits::steps_in(from(spent.output.end).unwrap_or_default())
-            }
-            None => limits::steps_in(run.output()),
-        };
+        let steps =
+            match summary.spent.as_ref().filter(|it| it.output.start == run.run().try_start()) {
+                Some(spent) => {
+                    spent.steps + limits::steps_in(from(spent.output.end).unwrap_or_default())
+                }
+                None => limits::steps_in(from(run.run().try_start()).unwrap_or(loaded)),
+            };
         let messages = [&[summary.message()], from(summary.covers).unwrap_or_default()].concat();
         Ok(Self { messages, summarised: summary.covers, steps })
     }
@@ -178,7 +178,7 @@ impl Session<'_> {
         };
 
         let covers = self.summarised + cut - had_summary;
-        let output = self.run.run().input.end..covers + self.conversation.messages.len() - cut;
+        let output = self.run.run().try_start()..covers + self.conversation.messages.len() - cut;
         let spent = Some(Spent { output, steps: self.steps });
         let summary = Summary { covers, next_id, text: reply.text().into_owned(), spent };
         let step = Step::default().with_state(KEY, ENTRY, json!(summary));

@@ -57,7 +57,10 @@ impl Session<'_> {
     async fn ask_model(&mut self, aside: Option<Message>) -> Result<Message, Halt> {
         let (agent, run) = (self.agent, self.run.clone());
         let guidance = agent.subagents.as_ref().map_or("", Middleware::guidance);
-        let system = format!("{}\n\n{guidance}", agent.prompt);
+        let format = agent.output.as_ref().map_or("", |format| &format.instruction);
+        let parts =
+            [agent.prompt.as_str(), guidance, format].into_iter().filter(|part| !part.is_empty());
+        let system = parts.collect::<Vec<_>>().join("\n\n");
         let on_text = |id: &str, text: &str| run.stream_text(id, text);
         let with_aside = aside.map(|aside| [&self.conversation.messages[..], &[aside]].concat());
         let messages = with_aside.as_ref().unwrap_or(&self.conversation.messages);
@@ -79,6 +82,7 @@ impl Session<'_> {
         &self,
         request: ModelRequest<'_>,
     ) -> Result<Result<Message, ModelError>, Halt> {
+        self.run.check_budget().await.map_err(GraphError::from)?;
         let (waits, reasons) = watch::channel(String::new());
         let on_wait = |reason: &str| {
             if *waits.borrow() != reason {

@@ -1,12 +1,15 @@
 #![doc = include_str!("../README.md")]
 
 mod agent;
+mod approval;
 mod calls;
 mod compaction;
 mod consult;
 mod fit;
 mod limits;
+mod messaging;
 mod model;
+mod output;
 #[cfg(feature = "providers")]
 mod provider;
 mod scripted;
@@ -31,5 +34,7 @@ pub use tool::{FnTool, Tool};
 #[doc = include_str!("../../../docs/library.md")]
 #[doc = include_str!("../../../docs/custom-clients.md")]
 #[doc = include_str!("../../../docs/testing.md")]
+#[cfg_attr(feature = "schemas", doc = include_str!("../../../docs/results.md"))]
+#[doc = include_str!("../../../docs/steering.md")]
 #[cfg_attr(feature = "providers", doc = include_str!("../../../docs/models.md"))]
 struct Manual;

@@ -3,7 +3,9 @@
 use std::collections::BTreeSet;
 
 use asyncagent_asgi_local::{GraphError, RunContext, Step};
-use asyncagent_core::{Command, Lineage, Message, Role, Status, TaskId, TaskRecord, Usage};
+use asyncagent_core::{
+    Command, Lineage, Location, Message, Role, Status, TaskId, TaskRecord, Usage,
+};
 use asyncagent_middleware::Conversation;
 use parking_lot::Mutex;
 use tokio::time::Instant;
@@ -11,6 +13,9 @@ use tokio::time::Instant;
 use crate::{Agent, compaction::History, saved_tasks, saving};
 
 pub(crate) const THINKING: &str = "waiting for its model";
+
+const GO_ON: &str =
+    "That try failed or was cut short. Go on with the task. This is not from the user.";
 
 pub(crate) struct Session<'a> {
     pub agent: &'a Agent,
@@ -26,6 +31,10 @@ pub(crate) struct Session<'a> {
     pub tokens: u64,
     /// Tokens spent on a reply that isn't stored, which the next one accounts for.
     pub unbilled: Usage,
+    /// Tokens of its tasks on other servers, which the next reply's step adds to the thread's.
+    usage_elsewhere: Usage,
+    /// How often the model has been asked to make its reply fit the output schema.
+    pub corrections: usize,
     /// Whether the run has a message that could stand as its result.
     pub has_replied: bool,
     /// Whether a graph that wraps the agent has asked first, and will ask the same again.
@@ -42,6 +51,7 @@ impl<'a> Session<'a> {
     pub fn new(agent: &'a Agent, run: RunContext, history: History) -> Result<Self, GraphError> {
         let mut conversation = Conversation::new(run.thread_id().clone());
         conversation.messages = history.messages;
+        conversation.messages.iter_mut().for_each(Message::spell_out_input);
         (conversation.context, conversation.trace) = (run.context().clone(), run.trace().clone());
         conversation.lineage = Lineage::read(run.metadata());
         if let Some(subagents) = &agent.subagents {
@@ -56,6 +66,8 @@ impl<'a> Session<'a> {
             steps: history.steps,
             tokens: run.run().usage.total_tokens,
             unbilled: Usage::default(),
+            usage_elsewhere: Usage::default(),
+            corrections: 0,
             has_replied: run.run().reply.is_some(),
             is_after_a_question: run.has_used_an_answer(),
             asked_again: false,
@@ -85,7 +97,34 @@ impl<'a> Session<'a> {
     /// Takes in what has been saved.
     pub fn apply(&mut self, command: Command) {
         self.unshelved.extend(command.tasks.iter().map(|record| record.task_id.clone()));
-        self.conversation.apply(command);
+        let Command { messages, tasks } = command;
+        for record in tasks {
+            // The engine adds up the tasks that it has itself.
+            if record.location != Location::InProcess {
+                let before = self.conversation.tasks.get(record.task_id.as_str());
+                self.usage_elsewhere +=
+                    record.usage().since(before.map(TaskRecord::usage).unwrap_or_default());
+            }
+            self.conversation.tasks.merge(record);
+        }
+        messages.into_iter().for_each(|message| self.conversation.push(message));
+    }
+
+    /// Adds the steers that have come to what the model sees. The engine has stored them.
+    pub async fn take_steers(&mut self) -> Result<(), GraphError> {
+        for mut steer in self.run.new_steers().await? {
+            steer.spell_out_input();
+            self.conversation.push(steer);
+        }
+        Ok(())
+    }
+
+    /// A retry mustn't take what the failed run said last for its answer.
+    pub async fn reopen_after_a_failure(&mut self) -> Result<(), GraphError> {
+        match self.run.run().is_retry() && !self.has_replied && self.has_the_last_word() {
+            true => self.save(Message::aside(GO_ON).into()).await,
+            false => Ok(()),
+        }
     }
 
     pub async fn save(&mut self, command: Command) -> Result<(), GraphError> {
@@ -123,6 +162,7 @@ impl<'a> Session<'a> {
         step.spends_answers = !relays && !self.is_after_a_question;
         self.shelve(&mut step);
         step.standby = launches.then_some(true);
+        step.usage_elsewhere = std::mem::take(&mut self.usage_elsewhere);
         Ok(self.run.save(step).await?)
     }
 
@@ -130,6 +170,7 @@ impl<'a> Session<'a> {
         let has_unheard = reply.is_none() && self.unheard().next().is_some();
         let standby = self.conversation.tasks.open().len() > 0 || has_unheard;
         let mut step = Step::from(Vec::from_iter(reply)).with_standby(standby);
+        step.usage_elsewhere = std::mem::take(&mut self.usage_elsewhere);
         if !step.messages.is_empty() {
             self.shelve(&mut step);
         }

@@ -1,11 +1,11 @@
 //! What an agent does about its own tasks, besides calling the tools.
 
-use std::time::Duration;
+use std::{pin::pin, time::Duration};
 
 use asyncagent_asgi_local::{GraphError, Standby};
 use asyncagent_core::{Question, Status, TaskId, TaskRecord};
 use asyncagent_middleware::{Middleware, TaskError, is_roster};
-use futures::FutureExt;
+use futures::{FutureExt, future::select};
 use tokio::time::{sleep, timeout};
 
 use crate::session::Session;
@@ -36,10 +36,13 @@ impl Session<'_> {
         else {
             return Ok(false);
         };
-        if !self.relay_question(subagents).await?
-            && !self.run.idle(subagents.outcome_or_done(&self.conversation)).await
-        {
-            self.run.idle(sleep(PAUSE)).await;
+        if !self.run.has_steer() && !self.relay_question(subagents).await? {
+            let news = async {
+                if !subagents.outcome_or_done(&self.conversation).await {
+                    sleep(PAUSE).await;
+                }
+            };
+            self.run.idle(select(pin!(news), pin!(self.run.steered()))).await;
         }
         Ok(true)
     }

@@ -1,10 +1,9 @@
 //! Agents as supervisors and as subagents, hosted by the engine on paused time.
 
+mod common;
+
 use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering::SeqCst},
-    },
+    sync::{Arc, atomic::Ordering::SeqCst},
     time::Duration,
 };
 
@@ -14,83 +13,9 @@ use asyncagent_asgi_local::{
     *,
 };
 use asyncagent_core::*;
-use asyncagent_middleware::{Middleware, MiddlewareBuilder, is_notice};
-use serde_json::{Value, json};
-
-async fn pass(seconds: u64) {
-    tokio::time::sleep(Duration::from_secs(seconds)).await;
-}
-
-fn on(server: &Server, graph: &str) -> MiddlewareBuilder {
-    Middleware::builder()
-        .subagent(AsyncSubAgent::new(graph, "Works.", graph))
-        .local(server.client())
-}
-
-fn host(server: &Server, name: &str, model: &ScriptedModel, subagents: MiddlewareBuilder) {
-    server.register(name, Agent::new(model.clone()).with_subagents(subagents.build().unwrap()));
-}
-
-fn starts(count: usize, description: &str) -> Message {
-    (0..count).fold(Message::ai(""), |message, _| {
-        message.with_call("start_async_task", json!({"description": description}))
-    })
-}
-
-/// Starts tasks when it is given work, and otherwise repeats what it last heard.
-fn delegator(count: usize, description: &'static str) -> ScriptedModel {
-    ScriptedModel::from_fn(move |messages| match messages.last().unwrap() {
-        last if last.role == Role::Human && !is_notice(last) => starts(count, description),
-        last => Message::ai(format!("heard {}", last.text())),
-    })
-}
-
-const TOP: &str = "top";
-
-async fn send(server: &Server, graph: &str, text: &str, strategy: Strategy) -> Arc<Run> {
-    let run = NewRun::new(graph, [Message::human(text)]).with_strategy(strategy).creating_thread();
-    server.create_run(&TOP.into(), run).await.unwrap()
-}
-
-async fn say(server: &Server, graph: &str, text: &str) -> Arc<Run> {
-    let run = send(server, graph, text, Strategy::Enqueue).await;
-    server.join(&run.thread_id, &run.id).await.unwrap()
-}
-
-async fn history(server: &Server) -> Vec<Message> {
-    server.messages(&TOP.into(), 0..usize::MAX).await.unwrap()
-}
-
-async fn notices(server: &Server) -> Vec<String> {
-    history(server)
-        .await
-        .iter()
-        .filter(|message| is_notice(message))
-        .map(|message| message.text().into_owned())
-        .collect()
-}
-
-async fn threads(server: &Server) -> Vec<Arc<Thread>> {
-    server.search(&ThreadQuery::default()).await.unwrap()
-}
-
-async fn child(server: &Server) -> Arc<Thread> {
-    server.search(&ThreadQuery::children_of(&TOP.into())).await.unwrap().remove(0)
-}
-
-/// A tool that counts its calls, and then takes as many seconds as it is told.
-fn counting(name: &str) -> (FnTool, Arc<AtomicUsize>) {
-    let count = Arc::new(AtomicUsize::new(0));
-    let counter = count.clone();
-    let tool = FnTool::new(name, "Counts.", json!({"type": "object"}), move |args: Value, _| {
-        counter.fetch_add(1, SeqCst);
-        async move {
-            pass(args["seconds"].as_u64().unwrap_or(0)).await;
-            Ok("counted")
-        }
-    });
-    (tool, count)
-}
+use asyncagent_middleware::Middleware;
+use common::*;
+use serde_json::json;
 
 #[tokio::test(start_paused = true)]
 async fn tasks_that_end_during_a_model_call_all_reach_the_model_once() {

@@ -18,6 +18,7 @@ pub struct ServerBuilder {
     store: Arc<dyn Store>,
     max_concurrent: usize,
     max_queued: usize,
+    tree_token_budget: Option<u64>,
     webhooks: Option<Arc<dyn WebhookSender>>,
     on_run_span: Option<Box<SpanHook>>,
 }
@@ -28,6 +29,7 @@ impl ServerBuilder {
             store: Arc::new(MemoryStore::new()),
             max_concurrent: 100_000,
             max_queued: 1_000_000,
+            tree_token_budget: None,
             webhooks: None,
             on_run_span: None,
         }
@@ -48,6 +50,12 @@ impl ServerBuilder {
     /// million.
     pub fn max_queued(self, max_queued: usize) -> Self {
         Self { max_queued, ..self }
+    }
+
+    /// How many tokens a top-level conversation and all the tasks under it may take. Once they
+    /// have, no run of theirs begins, and an agent makes no further model call. None by default.
+    pub fn tree_token_budget(self, tokens: u64) -> Self {
+        Self { tree_token_budget: Some(tokens), ..self }
     }
 
     /// What posts webhooks. Without one, a run with a webhook is refused.
@@ -79,6 +87,7 @@ impl ServerBuilder {
             graphs: Default::default(),
             slots: Arc::new(hosted::semaphore(self.max_concurrent)),
             max_queued: self.max_queued,
+            tree_token_budget: self.tree_token_budget,
             workers: Default::default(),
             causes: Default::default(),
             on_run_span: self.on_run_span,

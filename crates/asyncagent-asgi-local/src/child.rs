@@ -7,6 +7,8 @@ use asyncagent_core::{
     Uuid,
 };
 use futures::{FutureExt, future::BoxFuture};
+use serde::{Serialize, de::DeserializeOwned};
+use serde_json::Value;
 
 use crate::{
     GraphError, NewRun, Run, RunContext, ServerError, engine::outlast_store, tree::SPAWNED_BY,
@@ -38,6 +40,28 @@ impl RunContext {
         graph_id: &str,
         input: impl Into<Content>,
     ) -> Result<Child, ServerError> {
+        self.spawn_message(key, graph_id, Message::human(input)).await
+    }
+
+    /// Like [`spawn`](Self::spawn), with a struct as the child's [input](Self::input).
+    pub async fn spawn_with(
+        &self,
+        key: &str,
+        graph_id: &str,
+        input: impl Serialize,
+    ) -> Result<Child, GraphError> {
+        let Value::Object(input) = serde_json::to_value(input)? else {
+            return Err("a child's input must be a struct or a map".into());
+        };
+        Ok(self.spawn_message(key, graph_id, Message::human("").with_input(input)).await?)
+    }
+
+    async fn spawn_message(
+        &self,
+        key: &str,
+        graph_id: &str,
+        input: Message,
+    ) -> Result<Child, ServerError> {
         let lineage = Lineage::under(self.thread_id(), Lineage::read(self.metadata()).as_ref());
         if lineage.task_depth > MAX_DEPTH {
             return Err(ServerError::Limit {
@@ -52,7 +76,7 @@ impl RunContext {
                 format!("{what} {:?} {origin:?} {key}", self.thread_id()).as_bytes(),
             )
         };
-        let request = RunRequest::with_key(name("run"), graph_id, vec![Message::human(input)]);
+        let request = RunRequest::with_key(name("run"), graph_id, vec![input]);
         let mut launch = Launch::on(name("thread").into(), request);
         launch.metadata = lineage.to_metadata(graph_id);
         launch.metadata.insert(SPAWNED_BY.into(), origin.as_str().into());
@@ -67,6 +91,15 @@ impl RunContext {
             return Err(ServerError::Replaced);
         }
         let run_id = outlast_store(|| server.create_run(&thread_id, run.clone())).await?.id.clone();
+        if self.run().work.retries > 0 {
+            // A child that the failure cut short, or that caused it, gets another try too.
+            let mut retry = NewRun::retrying(graph_id);
+            retry.id = Some(name(&format!("retry {}", self.run().work.retries)).into());
+            match outlast_store(|| server.create_run(&thread_id, retry.clone())).await {
+                Ok(_) | Err(ServerError::NothingToRetry) => {}
+                Err(error) => return Err(error),
+            }
+        }
         Ok(Child { parent: self.clone(), thread_id, run_id })
     }
 }
@@ -123,13 +156,23 @@ impl Child {
         }
     }
 
-    async fn result(self) -> Result<Content, GraphError> {
+    /// Like awaiting it, for its result's data as a `T`.
+    pub async fn data<T: DeserializeOwned>(&self) -> Result<T, GraphError> {
+        let data = self
+            .success()
+            .await?
+            .data
+            .ok_or_else(|| format!("its child {} gave no data", self.thread_id))?;
+        T::deserialize(&*data).map_err(|error| {
+            format!("the data of its child {} doesn't fit: {error}", self.thread_id).into()
+        })
+    }
+
+    async fn success(&self) -> Result<Observation, GraphError> {
         loop {
             let run = self.last_run().await?;
             match (&run.status, &run.question) {
-                (Status::Success, _) => {
-                    return Ok(self.observe(&run).await?.result.unwrap_or_default());
-                }
+                (Status::Success, _) => return Ok(self.observe(&run).await?),
                 (Status::Waiting, Some(question)) => self.relay(&run, question).await?,
                 (status, _) => {
                     let why =
@@ -150,6 +193,6 @@ impl IntoFuture for Child {
     type IntoFuture = BoxFuture<'static, Self::Output>;
 
     fn into_future(self) -> Self::IntoFuture {
-        self.result().boxed()
+        async move { Ok(self.success().await?.result_or_data().unwrap_or_default()) }.boxed()
     }
 }

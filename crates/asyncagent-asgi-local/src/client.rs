@@ -1,5 +1,8 @@
 use std::{
-    sync::atomic::{AtomicBool, Ordering},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     time::Duration,
 };
 
@@ -56,7 +59,8 @@ fn new_run(request: RunRequest) -> NewRun {
     let settings = &mut run.settings;
     settings.strategy = match request.strategy {
         UpdateStrategy::Interrupt => Strategy::Interrupt,
-        UpdateStrategy::Enqueue => Strategy::Enqueue,
+        UpdateStrategy::Steer => Strategy::Steer,
+        _ => Strategy::Enqueue,
     };
     (settings.context, settings.trace, settings.timeout) =
         (request.context, request.trace, request.timeout);
@@ -69,6 +73,7 @@ impl From<ServerError> for ClientError {
         match error {
             ServerError::NoThread(id) => Self::NotFound(format!("thread {id}")),
             ServerError::NoRun(id) => Self::NotFound(format!("run {id}")),
+            ServerError::NoFile(name) => Self::NotFound(format!("the file `{name}`")),
             ServerError::Stopped | ServerError::Store(_) => Self::Unreachable(error.to_string()),
             _ => Self::Refused(error.to_string()),
         }
@@ -108,6 +113,20 @@ impl Client for LocalClient {
         let mut run = new_run(run);
         run.answer = Some(Answer { question_id: Some(question.id.clone()), value });
         self.create(&task.thread_id, run).await
+    }
+
+    async fn retry(&self, task: &TaskRef, run: RunRequest) -> Result<RunId, ClientError> {
+        self.create(&task.thread_id, NewRun { is_retry: true, ..new_run(run) }).await
+    }
+
+    async fn read_file(&self, task: &TaskRef, name: &str) -> Result<Arc<[u8]>, ClientError> {
+        let run = self.server.run(&task.thread_id, &task.run_id).await?;
+        Ok(self.server.read_file(&run, name).await?)
+    }
+
+    async fn notes(&self, task: &TaskRef, skip: usize) -> Result<Vec<String>, ClientError> {
+        let run = self.server.run(&task.thread_id, &task.run_id).await?;
+        Ok(self.server.notes(&run, skip).await?)
     }
 
     async fn find(&self, thread_id: &ThreadId, key: Uuid) -> Result<Option<RunId>, ClientError> {
@@ -154,7 +173,7 @@ impl Client for LocalClient {
         let hints = futures::stream::unfold(self.server.changes(None), |mut changes| async {
             loop {
                 match changes.next().await {
-                    Some(change) if change.status.is_working() => {}
+                    Some(change) if !change.is_news() => {}
                     Some(change) => return Some((Hint::Task(change.thread_id.into()), changes)),
                     None => return Some((Hint::All, changes)),
                 }

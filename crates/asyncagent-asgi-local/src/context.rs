@@ -7,9 +7,10 @@ use std::{
     },
 };
 
-use asyncagent_core::{JsonMap, Message, Role, ThreadId, TraceHeaders, Uuid};
+use asyncagent_core::{JsonMap, Lineage, Message, Role, ThreadId, TraceHeaders, Uuid};
 use futures::TryFutureExt;
 use parking_lot::Mutex;
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::{
@@ -17,7 +18,9 @@ use crate::{
     engine::{Engine, outlast_store, worker::Worker},
     error::Interruption,
     inbox::digest,
-    store::{Op, StateQuery, StoreError},
+    notes::Sent,
+    steering::{Reading, is_steer},
+    store::{Change, Op, StateQuery, StoreError},
 };
 
 /// A graph's view of its run, and its way to write. Clones are cheap and share everything.
@@ -26,9 +29,11 @@ use crate::{
 #[derive(Clone)]
 pub struct RunContext(Arc<Shared>, Arc<Loaded>);
 
-struct Shared {
-    engine: Arc<Engine>,
-    worker: Arc<Worker>,
+pub(crate) struct Shared {
+    pub engine: Arc<Engine>,
+    pub worker: Arc<Worker>,
+    pub reading: tokio::sync::Mutex<Reading>,
+    pub sent: Sent,
     thread: Arc<Thread>,
     run: Arc<Run>,
     /// Held across a write, so that writes are numbered in the order they are stored.
@@ -47,6 +52,7 @@ struct Loaded {
     task: Option<Box<Message>>,
     state: JsonMap,
     unused_answers: Mutex<VecDeque<(Uuid, Value)>>,
+    answer_count: usize,
 }
 
 impl RunContext {
@@ -65,6 +71,8 @@ impl RunContext {
             writes: tokio::sync::Mutex::new(0),
             message_count: thread.message_count.into(),
             idlers: Arc::default(),
+            reading: Default::default(),
+            sent: Sent::default(),
         };
         let first = thread.message_count - messages.len();
         Ok(Self(shared.into(), Loaded { first, messages, ..Loaded::default() }.into()))
@@ -92,11 +100,13 @@ impl RunContext {
         answers
             .extend(run.inline_answers.iter().map(|(asked, value)| (digest(asked), value.clone())));
         if !run.answers.is_empty() {
-            let letters = self.read(|| engine.store.inbox(&thread.id, run.answers.clone())).await?;
-            answers.extend(
-                letters.into_iter().map(|Letter::Answer { question, value }| (question, value)),
-            );
+            for letter in self.read_inbox(run.answers.clone()).await? {
+                if let Letter::Answer { question, value } = letter {
+                    answers.push_back((question, value));
+                }
+            }
         }
+        loaded.answer_count = answers.len();
         Ok(Self(self.0.clone(), loaded.into()))
     }
 
@@ -105,6 +115,19 @@ impl RunContext {
         F: Future<Output = Result<T, StoreError>>,
     {
         outlast_store(|| read().err_into()).await
+    }
+
+    pub(crate) async fn read_inbox(&self, range: Range<usize>) -> Result<Vec<Letter>, ServerError> {
+        self.read(|| self.0.engine.store.inbox(self.thread_id(), range.clone())).await
+    }
+
+    pub(crate) fn shared(&self) -> &Shared {
+        &self.0
+    }
+
+    /// As of the last write.
+    pub(crate) fn message_count(&self) -> usize {
+        self.0.message_count.load(Ordering::Relaxed)
     }
 
     pub(crate) fn thread(&self) -> &Thread {
@@ -125,7 +148,7 @@ impl RunContext {
         &self.0.thread.metadata
     }
 
-    /// The run or, during a standby, the last one.
+    /// The run that this attempt began as or, during a standby, the last one.
     pub fn run(&self) -> &Run {
         &self.0.run
     }
@@ -166,18 +189,36 @@ impl RunContext {
         }
     }
 
-    /// Those of [`messages`](Self::messages) that this run saved before a restart, or before it
-    /// asked a person.
+    /// Those of [`messages`](Self::messages) that this run saved, or was steered with, before a
+    /// restart, a question or a retry.
     pub fn output(&self) -> &[Message] {
         let start = self.0.run.input.end.saturating_sub(self.1.first);
         self.messages().get(start..).unwrap_or_default()
     }
 
-    /// The text of the last user message.
+    /// The conversation up to the end of this run's input: [`messages`](Self::messages) without
+    /// [`output`](Self::output).
+    pub fn given(&self) -> &[Message] {
+        &self.messages()[..self.messages().len() - self.output().len()]
+    }
+
+    /// The text of the last user message, but for steers that it has read.
     pub fn text(&self) -> String {
-        let mut messages = self.1.task.as_deref().into_iter().chain(self.messages());
-        let last = messages.rfind(|message| message.role == Role::Human);
+        let last = self.instructions().find(|message| !is_steer(message));
         last.map(|message| message.text().into_owned()).unwrap_or_default()
+    }
+
+    /// The structured input that the task was last given, or an empty object, as a `T`.
+    pub fn input<T: DeserializeOwned>(&self) -> Result<T, GraphError> {
+        let none = JsonMap::new();
+        let input = self.instructions().find_map(Message::input).unwrap_or(&none);
+        T::deserialize(input).map_err(|error| format!("the input doesn't fit: {error}").into())
+    }
+
+    /// The user's messages, latest first.
+    fn instructions(&self) -> impl Iterator<Item = &Message> {
+        let messages = self.1.task.as_deref().into_iter().chain(self.messages());
+        messages.rev().filter(|message| message.role == Role::Human && !message.is_aside())
     }
 
     /// The thread's saved state, but for what is on a [shelf](crate::Shelf).
@@ -212,7 +253,11 @@ impl RunContext {
     /// Saves a step, waiting out any failure of the store. It fails once the run was cancelled
     /// or replaced, or the server stops.
     pub async fn save(&self, step: impl Into<Step>) -> Result<(), ServerError> {
-        let (Shared { engine, worker, thread, writes, .. }, step) = (&*self.0, step.into());
+        self.write(step.into()).await.map(drop)
+    }
+
+    pub(crate) async fn write(&self, step: Step) -> Result<Change, ServerError> {
+        let Shared { engine, worker, thread, writes, .. } = &*self.0;
         let mut write = writes.lock().await;
         // What a graph makes of the refusals during a shutdown must not outlast it.
         if engine.draining.is_cancelled() {
@@ -221,10 +266,9 @@ impl RunContext {
         *write += 1;
         let save = || Op::Save { owner: worker.owner, write: *write, step: step.clone() };
         let change = outlast_store(|| engine.submit(&thread.id, save(), None)).await?;
-        self.0
-            .message_count
-            .store(change.thread.map_or(0, |thread| thread.message_count), Ordering::Relaxed);
-        Ok(())
+        let count = change.thread.as_ref().map_or(0, |thread| thread.message_count);
+        self.0.message_count.store(count, Ordering::Relaxed);
+        Ok(change)
     }
 
     /// Says what the run is doing, for anyone who checks on it.
@@ -234,7 +278,7 @@ impl RunContext {
 
     /// Shows readers of the run's stream more of the message that will be saved under this id.
     pub fn stream_text(&self, message_id: &str, text: &str) {
-        let position = self.0.message_count.load(Ordering::Relaxed);
+        let position = self.message_count();
         let mut draft = self.0.worker.draft.lock();
         match &mut *draft {
             Some(draft) if draft.message_id == message_id => draft.text.push_str(text),
@@ -261,8 +305,17 @@ impl RunContext {
 
     /// Whether [`ask`](Self::ask) has given an answer in this attempt.
     pub fn has_used_an_answer(&self) -> bool {
-        self.1.unused_answers.lock().len()
-            < self.0.run.answers.len() + self.0.run.inline_answers.len()
+        self.1.unused_answers.lock().len() < self.1.answer_count
+    }
+
+    /// Fails if the tree that this thread is in has spent the server's
+    /// [budget](crate::ServerBuilder::tree_token_budget). Call it before each model call.
+    pub async fn check_budget(&self) -> Result<(), ServerError> {
+        let Some(limit) = self.0.engine.tree_token_budget else { return Ok(()) };
+        let root = Lineage::read(self.metadata()).map(|lineage| lineage.root_thread_id);
+        let (server, root) = (self.server(), root.as_ref().unwrap_or(self.thread_id()));
+        let used = outlast_store(|| server.tree_usage(root)).await?.total_tokens;
+        if used < limit { Ok(()) } else { Err(ServerError::BudgetSpent { limit, used }) }
     }
 
     /// Waits without holding a slot. Use it to wait for other runs, which may need that slot.
@@ -273,9 +326,7 @@ impl RunContext {
         let outcome = wait.await;
         drop(idler);
         // What another wait is for may need the slot.
-        if Arc::strong_count(&self.0.idlers) == 1
-            && worker.run_id.is_some()
-            && worker.slot.lock().is_none()
+        if Arc::strong_count(&self.0.idlers) == 1 && worker.has_run && worker.slot.lock().is_none()
         {
             let slot = worker.hosted.slot(&self.0.engine).await;
             *worker.slot.lock() = slot;

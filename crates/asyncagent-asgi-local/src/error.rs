@@ -32,6 +32,28 @@ pub enum ServerError {
     /// An answer was given to a thread that isn't asking, or is asking something else.
     #[error("the thread has no such open question: it was answered or dropped, or never asked")]
     NoQuestion,
+    /// An answer can't be right for the open question, which stays open.
+    #[error("the answer was not taken: {0}")]
+    BadAnswer(String),
+    /// A retry was asked of a thread whose last run didn't fail.
+    #[error("only a task that failed, timed out or was cancelled can be run again")]
+    NothingToRetry,
+    /// The run has no file with this name.
+    #[error("the result has no file `{0}`")]
+    NoFile(String),
+    /// A file or a note is past its limit.
+    #[error("{0}")]
+    Unfit(String),
+    /// A tree of tasks has taken all the tokens that it may.
+    #[error(
+        "the limit `tree_token_budget` of {limit} is spent: this conversation and its tasks have used {used} tokens"
+    )]
+    BudgetSpent {
+        /// The budget.
+        limit: u64,
+        /// What the tree has taken.
+        used: u64,
+    },
     /// A count would pass its limit.
     #[error("the limit `{name}` ({limit}) is reached: wait for some work to end, or cancel it")]
     Limit {

@@ -1,5 +1,6 @@
 use async_trait::async_trait;
 use asyncagent_core::{JsonMap, ThreadId};
+use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{GraphError, RunContext, Step, Thread};
 
@@ -38,6 +39,12 @@ pub trait Graph: Send + Sync + 'static {
         0
     }
 
+    /// Whether every run reads its [inbox](RunContext::inbox). A supervisor is then told that a
+    /// steer will get through, even before the run has looked for one.
+    fn takes_steers(&self) -> bool {
+        false
+    }
+
     /// How many of its runs may be going at once, besides the server's own limit.
     fn max_concurrent(&self) -> Option<usize> {
         None
@@ -53,5 +60,21 @@ where
 {
     async fn run(&self, run: RunContext) -> Result<Step, GraphError> {
         self(run).await.map(Into::into)
+    }
+}
+
+/// A graph that takes its task's [input](RunContext::input) as a struct, and returns its result's
+/// data as one. Input that doesn't fit fails the run, with the reason.
+pub fn typed<Input, Output, Fut>(
+    work: impl Fn(Input, RunContext) -> Fut + Send + Sync + 'static,
+) -> impl Graph
+where
+    Input: DeserializeOwned,
+    Output: Serialize,
+    Fut: Future<Output = Result<Output, GraphError>> + Send,
+{
+    move |run: RunContext| {
+        let output = run.input().map(|input| work(input, run));
+        async move { Ok(Step::default().with_data(serde_json::to_value(output?.await?)?)) }
     }
 }

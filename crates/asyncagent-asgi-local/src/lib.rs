@@ -8,12 +8,15 @@ mod engine;
 mod error;
 mod graph;
 mod inbox;
+mod notes;
+mod observe;
 pub mod open_files;
 mod query;
 mod request;
 mod run;
 mod search;
 mod server;
+mod steering;
 pub mod store;
 mod thread;
 mod tree;
@@ -27,8 +30,9 @@ pub use engine::{
     worker::Draft,
 };
 pub use error::{GraphError, ServerError};
-pub use graph::{Graph, Standby};
+pub use graph::{Graph, Standby, typed};
 pub use inbox::Letter;
+pub use notes::Note;
 pub use query::{RunQuery, SortBy, ThreadQuery};
 pub use request::{Answer, NewRun, Shelf, StateWrite, Step, Strategy};
 pub use run::{Run, RunSettings, Webhook, assistant_id, langgraph_status};

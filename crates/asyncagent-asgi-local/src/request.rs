@@ -2,15 +2,16 @@
 
 use std::sync::Arc;
 
-use asyncagent_core::{JsonMap, Message, RunId};
+use asyncagent_core::{JsonMap, Message, RunId, Usage};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::RunSettings;
+use crate::{Note, RunSettings};
 
 /// What a new run does about the thread's live runs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
+#[non_exhaustive]
 pub enum Strategy {
     /// Waits behind them.
     #[default]
@@ -21,6 +22,9 @@ pub enum Strategy {
     Interrupt,
     /// Deletes them, with their messages.
     Rollback,
+    /// Waits behind them, unless the run before it [reads its inbox](crate::RunContext::inbox)
+    /// first. It then takes that run's place, and the work goes on under its id.
+    Steer,
 }
 
 /// A person's answer to a thread's open question.
@@ -44,10 +48,12 @@ pub struct NewRun {
     pub messages: Vec<Message>,
     /// An answer, in place of input.
     pub answer: Option<Answer>,
+    /// Whether to go on with the last run, which failed or was stopped, in place of input.
+    pub is_retry: bool,
     /// Strategy, context, timeout and so on.
     pub settings: RunSettings,
     /// Take the context, timeout and webhook that `settings` leaves unset from the thread's newest
-    /// run. An answer always does.
+    /// run. An answer, a retry and a steer always do.
     pub keeps_settings: bool,
     /// If the thread doesn't exist, create it with this metadata.
     pub new_thread: Option<JsonMap>,
@@ -65,6 +71,7 @@ impl NewRun {
             graph_id: graph_id.into(),
             messages: messages.into(),
             answer: None,
+            is_retry: false,
             settings: RunSettings::default(),
             keeps_settings: false,
             new_thread: None,
@@ -77,6 +84,11 @@ impl NewRun {
     pub fn answering(graph_id: impl Into<Arc<str>>, value: impl Into<Value>) -> Self {
         let answer = Some(Answer { question_id: None, value: value.into() });
         Self { answer, ..Self::new(graph_id, []) }
+    }
+
+    /// A run that goes on from the last saved step of one that failed, timed out or was cancelled.
+    pub fn retrying(graph_id: impl Into<Arc<str>>) -> Self {
+        Self { is_retry: true, ..Self::new(graph_id, []) }
     }
 
     /// Has an answer refused unless the open question is the one with this id.
@@ -144,6 +156,15 @@ pub struct Step {
     pub standby: Option<bool>,
     /// Whether the graph is past every question so far, and won't ask any of them again.
     pub spends_answers: bool,
+    /// The structured part of the run's result, in place of any before.
+    pub data: Option<Arc<Value>>,
+    /// Files of the run's result, each in place of any with its name.
+    pub files: Vec<(String, Arc<[u8]>)>,
+    /// Tokens that aren't in `messages`, such as those of its tasks on other servers.
+    pub usage_elsewhere: Usage,
+    /// Notes for the supervisor, which [`RunContext::note`](crate::RunContext::note) has checked.
+    pub(crate) notes: Vec<String>,
+    pub(crate) takes_steers: bool,
 }
 
 impl Step {
@@ -162,6 +183,23 @@ impl Step {
     /// thousands needn't be given their answers.
     pub fn spending_answers(self) -> Self {
         Self { spends_answers: true, ..self }
+    }
+
+    /// Also gives the result this data.
+    pub fn with_data(self, data: Value) -> Self {
+        Self { data: Some(data.into()), ..self }
+    }
+
+    /// Also gives the result a file, of up to 256 MiB. Its name has 1 to 1,024 bytes.
+    pub fn with_file(mut self, name: impl Into<String>, bytes: impl AsRef<[u8]>) -> Self {
+        self.files.push((name.into(), bytes.as_ref().into()));
+        self
+    }
+
+    /// Also sends a note to the supervisor, so that it is sent only if this step is saved.
+    pub fn with_note(mut self, note: Note) -> Self {
+        self.notes.push(note.0);
+        self
     }
 
     /// Also says what the run does next.

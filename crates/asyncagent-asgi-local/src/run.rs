@@ -89,7 +89,7 @@ pub struct Run {
     pub crashes: u32,
     /// The messages that it added, input included. `None` until its turn comes.
     pub messages: Option<Range<usize>>,
-    /// Its input. A run that takes an answer has the input of the run that asked.
+    /// Its input. A run that goes on with another's work has that run's input.
     pub input: Range<usize>,
     /// Its last reply.
     pub reply: Option<usize>,
@@ -107,7 +107,7 @@ pub struct Run {
     /// What it asked. It stays if the run is cancelled before it has an answer.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub question: Option<Arc<Question>>,
-    /// Where in the thread's inbox the answers are that led to it, and that it may still need.
+    /// The part of the thread's inbox with the answers that led to it, and that it may still need.
     #[serde(default, rename = "inbox", skip_serializing_if = "is_default")]
     pub answers: Range<usize>,
     /// Format 1 has each question with its answer here. The next answer moves them to the inbox.
@@ -127,6 +127,56 @@ pub struct Run {
     pub(crate) irreversible: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) continues: Option<RunId>,
+    /// Whether an answer to its question was rolled back, so that the call in question may have run.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) was_answered_once: bool,
+    /// Why it goes on with that run's work.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) sequel: Sequel,
+    /// Where in the thread's inbox its notes are.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) notes: Range<usize>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) work: Work,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Sequel {
+    #[default]
+    Answer,
+    Steer,
+    Retry,
+}
+
+/// What the runs that share one piece of work hand on to each other.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Work {
+    /// The numbers of the runs under which its data and its files are stored.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub data: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub files: Option<u64>,
+    /// The place of its first note in the thread's inbox.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub first_note: Option<usize>,
+    /// The position of the first message since its last retry.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub retried_at: Option<usize>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub retries: u32,
+}
+
+impl Work {
+    pub fn data_blob(&self) -> Option<String> {
+        self.data.map(|number| format!("data/{number}"))
+    }
+
+    /// How the names of its files' blobs begin.
+    pub fn files_prefix(&self) -> Option<String> {
+        self.files.map(|number| format!("file/{number}/"))
+    }
 }
 
 /// The id that LangGraph servers give a graph's assistant.
@@ -145,14 +195,28 @@ pub fn langgraph_status(status: &Status) -> &str {
 }
 
 impl Run {
-    /// The run whose work this is: itself, or the first of those that asked on the way here.
+    /// The run whose work this is: itself, or the first of those that it goes on from.
     pub(crate) fn origin(&self) -> &RunId {
         self.continues.as_ref().unwrap_or(&self.id)
     }
 
     /// Whether it began with an answer, and goes on with the work of the run that asked.
     pub fn is_answer(&self) -> bool {
+        self.is_sequel() && self.sequel == Sequel::Answer
+    }
+
+    /// Whether it goes on with the work of a run that failed or was stopped.
+    pub fn is_retry(&self) -> bool {
+        self.sequel == Sequel::Retry
+    }
+
+    pub(crate) fn is_sequel(&self) -> bool {
         self.continues.is_some() || !self.inline_answers.is_empty()
+    }
+
+    /// The position of the first message that its work has added since its input, or its last retry.
+    pub fn try_start(&self) -> usize {
+        self.work.retried_at.unwrap_or(self.input.end)
     }
 
     /// What it asked, unless it has been cancelled since.

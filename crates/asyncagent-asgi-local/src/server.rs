@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use asyncagent_core::{JsonMap, Message, Observation, Role, RunId, Status, ThreadId};
+use asyncagent_core::{JsonMap, Message, RunId, ThreadId};
 use futures::future::join_all;
 use metrics::gauge;
 use tokio::time::timeout;
@@ -295,44 +295,6 @@ impl Server {
         }
     }
 
-    /// A run's status, result and progress.
-    pub async fn observe(&self, run: &Run) -> Result<Observation> {
-        let mut seen = Observation::new(run.status.clone());
-        if let Some(reply) = run.reply.filter(|_| !run.status.is_working()) {
-            let message = self.messages(&run.thread_id, reply..reply + 1).await?.pop();
-            seen.result = message.map(|message| message.content);
-            let end = run.messages.as_ref().map_or(0, |messages| messages.end);
-            if run.status == Status::Success && end > reply + 1 {
-                let last = self.messages(&run.thread_id, end - 1..end).await?.pop();
-                seen.result_is_earlier = last.is_some_and(|last| last.role == Role::Ai);
-            }
-        }
-        (seen.error, seen.question, seen.usage) =
-            (run.error.clone(), run.question.as_deref().cloned(), run.usage);
-        (seen.next_run, seen.answered) = (run.next_run.clone(), run.answered);
-        let progress = &mut seen.progress;
-        (progress.activity, progress.steps) = (run.activity.clone(), Some(run.steps));
-        (progress.started_at, progress.active_at) = (run.started_at, Some(run.updated_at));
-        Ok(seen)
-    }
-
-    /// Like [`observe`](Self::observe), by its ids. A run that can't be read has failed.
-    pub async fn check(&self, thread_id: &ThreadId, id: &RunId) -> Result<Observation> {
-        match async { self.observe(&*self.run(thread_id, id).await?).await }.await {
-            Err(ServerError::Damaged(why)) => Ok(Observation::failure(why)),
-            seen => seen,
-        }
-    }
-
-    /// Observes a run that is watched among many. Another process's cancel of a run that is at
-    /// work here shows a moment later than in [`run`](Self::run).
-    pub(crate) async fn glance(&self, thread_id: &ThreadId, id: &RunId) -> Result<Observation> {
-        match self.engine.running_here(thread_id, id) {
-            Some(run) => self.observe(&run).await,
-            None => self.check(thread_id, id).await,
-        }
-    }
-
     /// Cancels one run. For a run that is over it does nothing.
     pub async fn cancel_run(&self, thread_id: &ThreadId, id: &RunId) -> Result<()> {
         self.cancel(thread_id, Some(id), false).await.map(drop)
@@ -379,8 +341,9 @@ impl Server {
     /// Reads the message that a run in this process last streamed.
     pub fn draft<T>(&self, run: &Run, read: impl FnOnce(&Draft) -> T) -> Option<T> {
         let worker = self.engine.worker(&run.thread_id)?;
+        let is_its_own = worker.run_id().as_ref() == Some(&run.id);
         let draft = worker.draft.lock();
-        draft.as_ref().filter(|_| worker.run_id.as_ref() == Some(&run.id)).map(read)
+        draft.as_ref().filter(|_| is_its_own).map(read)
     }
 
     /// Sets the gauges `asyncagent_runs_running` and `asyncagent_runs_queued`. Call it before
@@ -388,8 +351,7 @@ impl Server {
     pub async fn measure(&self) -> Result<()> {
         let graphs: Vec<_> = self.engine.graphs.read().values().cloned().collect();
         for Hosted { id, .. } in graphs.iter().map(|hosted| &**hosted) {
-            let runs_it =
-                |worker: &&Arc<Worker>| worker.run_id.is_some() && worker.hosted.id == *id;
+            let runs_it = |worker: &&Arc<Worker>| worker.has_run && worker.hosted.id == *id;
             let running = self.engine.workers.lock().values().filter(runs_it).count();
             gauge!("asyncagent_runs_running", "graph" => id.clone()).set(running as f64);
             let queued = self.engine.store.count_queued(id).await?;

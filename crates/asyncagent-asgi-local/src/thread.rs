@@ -6,7 +6,7 @@ use asyncagent_core::{
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Run, assistant_id,
+    Run, Strategy, assistant_id,
     run::is_default,
     store::{Claim, Need},
 };
@@ -53,7 +53,7 @@ pub struct Thread {
     /// How many entries its inbox has.
     #[serde(default, skip_serializing_if = "is_default")]
     pub inbox_count: usize,
-    /// The tokens that all its runs took.
+    /// The tokens that all its runs took, with those of its tasks on other servers.
     #[serde(default, skip_serializing_if = "Usage::is_zero")]
     pub usage: Usage,
     /// Whether a graph has saved state on it.
@@ -158,6 +158,14 @@ impl Thread {
     /// Whether its last reply has tool calls with no result yet.
     pub fn has_open_calls(&self) -> bool {
         !self.open_calls.is_empty()
+    }
+
+    /// Whether the next in its queue is a steer for the run at work.
+    pub(crate) fn has_steer(&self) -> bool {
+        let next = self.queue.first().map(|(run, _)| run).zip(self.current.as_ref());
+        next.is_some_and(|(next, current)| {
+            next.settings.strategy == Strategy::Steer && next.graph_id == current.graph_id
+        })
     }
 
     /// One of the runs that it holds: the live ones and the last.

@@ -1,16 +1,17 @@
-//! Tasks of tasks: noting that a thread has them, and stopping them with it.
+//! Tasks of tasks: noting that a thread has them, adding up their usage, and stopping them with it.
 
 use std::{
     collections::HashSet,
+    pin::pin,
     sync::{Arc, atomic::Ordering},
 };
 
-use asyncagent_core::{JsonMap, Lineage, Status, ThreadId};
+use asyncagent_core::{JsonMap, Lineage, Status, ThreadId, Usage};
 use futures::{TryStreamExt, future::join_all};
 
 use crate::{
     Server, ServerError, Thread, ThreadQuery,
-    engine::{outlast_store, worker::Worker},
+    engine::{outlast_store, unless_damaged, worker::Worker},
     store::Op,
     thread::Orphans,
 };
@@ -59,6 +60,30 @@ impl Server {
         {
             let _ = Box::pin(self.cancel_thread(child)).await;
         }
+    }
+
+    /// The tokens that a conversation and all the tasks under it have taken, as far as this store
+    /// has them. The conversation may be a program's own, which no store has.
+    pub async fn tree_usage(&self, id: &ThreadId) -> Result<Usage, ServerError> {
+        let own = unless_damaged(self.engine.store.thread(id).await)?;
+        let mut usage = own.map(|thread| thread.usage).unwrap_or_default();
+        usage += self.usage_below(id).await?;
+        Ok(usage)
+    }
+
+    pub(crate) async fn usage_below(&self, id: &ThreadId) -> Result<Usage, ServerError> {
+        let (mut parents, mut visited) = (vec![id.clone()], HashSet::from([id.clone()]));
+        let mut usage = Usage::default();
+        while let Some(parent) = parents.pop() {
+            let mut children = pin!(self.find(&ThreadQuery::children_of(&parent)).await?.read());
+            while let Some(child) = children.try_next().await? {
+                if visited.insert(child.id.clone()) {
+                    usage += child.usage;
+                    parents.extend(child.has_children.then(|| child.id.clone()));
+                }
+            }
+        }
+        Ok(usage)
     }
 
     /// Stops these tasks of a thread's, and all that are under them.

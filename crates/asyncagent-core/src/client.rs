@@ -1,3 +1,5 @@
+use std::sync::Arc;
+
 use async_trait::async_trait;
 use futures::{FutureExt, StreamExt, stream::BoxStream};
 use serde::{Deserialize, Serialize};
@@ -67,11 +69,14 @@ pub struct Features {
     pub deadlines: bool,
     /// A follow-up goes on under the same run id, so `check` can't tell it from the run before.
     pub reuses_runs: bool,
+    /// It takes [`UpdateStrategy::Steer`](crate::UpdateStrategy::Steer). Otherwise a steer is queued.
+    pub steers: bool,
 }
 
 impl Features {
     /// What our own engine does.
-    pub const NATIVE: Self = Self { queue: true, deadlines: true, reuses_runs: false };
+    pub const NATIVE: Self =
+        Self { queue: true, deadlines: true, reuses_runs: false, steers: true };
 }
 
 /// A reason to look again. Hints carry no status, so a late or repeated one does no harm.
@@ -109,6 +114,22 @@ pub trait Client: Send + Sync + 'static {
         _run: RunRequest,
     ) -> Result<RunId, ClientError> {
         Err(ClientError::Unsupported("pass on a person's answer"))
+    }
+
+    /// Runs a task that failed or was stopped again, from its last saved step. `run` has no messages.
+    async fn retry(&self, _task: &TaskRef, _run: RunRequest) -> Result<RunId, ClientError> {
+        Err(ClientError::Unsupported("run a task again"))
+    }
+
+    /// The bytes of one of a run's [`files`](Observation::files).
+    async fn read_file(&self, _task: &TaskRef, _name: &str) -> Result<Arc<[u8]>, ClientError> {
+        Err(ClientError::Unsupported("give a result's files"))
+    }
+
+    /// A run's [`notes`](Observation::notes) in order, after the first `skip`. Of many, it may give
+    /// only the first few.
+    async fn notes(&self, _task: &TaskRef, _skip: usize) -> Result<Vec<String>, ClientError> {
+        Err(ClientError::Unsupported("give a task's notes"))
     }
 
     /// The run that was made for this [`RunRequest::key`], or `None` if it is certain that none was.

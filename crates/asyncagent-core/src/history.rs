@@ -8,11 +8,14 @@ use crate::{Message, Role, ToolCall};
 
 /// Why a tool call has no result of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Unanswered {
     /// Its run was stopped.
     Interrupted,
     /// The conversation was copied to a subagent while the call ran.
     Forked,
+    /// It waited for an answer, and its question was dropped.
+    Dropped,
 }
 
 impl Unanswered {
@@ -22,6 +25,7 @@ impl Unanswered {
         match self {
             Self::Interrupted => "interrupted",
             Self::Forked => "forked",
+            Self::Dropped => "dropped",
         }
     }
 
@@ -31,6 +35,10 @@ impl Unanswered {
             Self::Interrupted => Message::tool_error(
                 call,
                 "This call was interrupted before it returned. It may or may not have had effects.",
+            ),
+            Self::Dropped => Message::tool_error(
+                call,
+                "The question about this call was dropped with no answer, so the call never ran.",
             ),
             Self::Forked => Message::tool(
                 call,

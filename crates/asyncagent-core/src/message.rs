@@ -7,6 +7,8 @@ use serde_json::Value;
 
 use crate::{Content, JsonMap, ToolCall, Usage};
 
+const INPUT: &str = "task_input";
+
 /// Who wrote a message.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Role {
@@ -162,6 +164,50 @@ impl Message {
     /// Whether it is the start of a reply that was never finished.
     pub fn is_partial(&self) -> bool {
         self.metadata("partial").is_some()
+    }
+
+    /// A user-role message that a program wrote for the model, and that is no new instruction.
+    pub fn aside(text: impl Into<Content>) -> Self {
+        let mut message = Self::human(text);
+        message.set_metadata("aside", true);
+        message
+    }
+
+    /// Whether it is an [`aside`](Self::aside).
+    pub fn is_aside(&self) -> bool {
+        self.metadata("aside").is_some()
+    }
+
+    /// Has it carry a task's structured input, unless that is empty.
+    pub fn with_input(mut self, input: JsonMap) -> Self {
+        if !input.is_empty() {
+            self.set_metadata(INPUT, input);
+        }
+        self
+    }
+
+    /// The structured input that it carries.
+    pub fn input(&self) -> Option<&JsonMap> {
+        self.metadata(INPUT)?.as_object()
+    }
+
+    /// Takes its structured input out of it.
+    pub fn take_input(&mut self) -> Option<JsonMap> {
+        let metadata = self.extra.get_mut("response_metadata")?.as_object_mut()?;
+        let input = metadata.remove(INPUT)?;
+        if metadata.is_empty() {
+            self.extra.remove("response_metadata");
+        }
+        serde_json::from_value(input).ok()
+    }
+
+    /// Moves its structured input to the end of its text, for a reader that gets only that.
+    pub fn spell_out_input(&mut self) {
+        if let Some(input) = self.take_input() {
+            let text = format!("{}\n\nInput:\n{}", self.text(), Value::Object(input));
+            let attachments = self.content.attachments().cloned().collect();
+            self.content = Content::with_attachments(text.trim_start().into(), attachments);
+        }
     }
 
     /// An entry of `response_metadata`, which is stored with the message and never sent to a model.

@@ -1,39 +1,30 @@
 //! What a client learns about a run.
 
+use std::sync::Arc;
+
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{Content, RunId, Status, Usage};
+use crate::{Content, Question, RunId, Status, Usage, json_in};
 
-/// Something that only a person can answer.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Question {
-    /// Tells this question from every other that its task asks.
-    pub id: String,
-    /// Text, or any JSON that the graph chose.
-    pub value: Value,
+/// One of the files of a result. [`Client::read_file`](crate::Client::read_file) gives its bytes.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct File {
+    /// Its name as the task wrote it, which may be any text. Don't use it as a path unchecked.
+    pub name: String,
+    /// Its size in bytes.
+    pub size: u64,
 }
 
-impl Question {
-    /// The field that marks a question as one that a task passes up from a task of its own.
-    const RELAYED_FOR: &str = "asked_by_task";
+impl File {
+    /// The largest that a file may be: 256 MiB.
+    pub const MAX_SIZE: usize = 256 << 20;
 
-    /// What a parent asks in turn, for its task with this id. Each question gives another value, so
-    /// an answer to it is for this one alone.
-    pub fn relayed_for(&self, task_id: &str) -> Value {
-        serde_json::json!({"question": self.text(), Self::RELAYED_FOR: task_id, "id": self.id})
-    }
-
-    /// The ids of the task and of its question, if this one was [relayed](Self::relayed_for).
-    pub fn source(&self) -> Option<(&str, &str)> {
-        self.value[Self::RELAYED_FOR].as_str().zip(self.value["id"].as_str())
-    }
-
-    /// The question as a person reads it.
-    pub fn text(&self) -> String {
-        let text = self.value.as_str().or_else(|| self.value["question"].as_str());
-        text.map_or_else(|| self.value.to_string(), str::to_owned)
+    /// A file with this name and size.
+    pub fn new(name: impl Into<String>, size: u64) -> Self {
+        Self { name: name.into(), size }
     }
 }
 
@@ -50,6 +41,9 @@ pub struct Progress {
     pub started_at: Option<Timestamp>,
     /// When it last did anything. For a run that is over, when it ended.
     pub active_at: Option<Timestamp>,
+    /// Whether it reads its inbox, so that a steer reaches it before it ends.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub takes_steers: bool,
 }
 
 /// One look at one run.
@@ -63,13 +57,22 @@ pub struct Observation {
     /// Whether its last reply was empty, so that `result` is an earlier message.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub result_is_earlier: bool,
+    /// The structured part of its result.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub data: Option<Arc<Value>>,
+    /// The files that it wrote, by name.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub files: Vec<File>,
+    /// How many notes it has sent. [`Client::notes`](crate::Client::notes) gives them.
+    #[serde(default)]
+    pub notes: usize,
     /// Why it failed.
     pub error: Option<String>,
     /// What it asks, when it is waiting.
     pub question: Option<Question>,
     /// How far it has come.
     pub progress: Progress,
-    /// The tokens that it took.
+    /// The tokens that its task has taken so far, in all its runs and with its own tasks.
     pub usage: Usage,
     /// The run that followed it on the same task.
     pub next_run: Option<RunId>,
@@ -84,6 +87,9 @@ impl Observation {
             status,
             result: None,
             result_is_earlier: false,
+            data: None,
+            files: Vec::new(),
+            notes: 0,
             error: None,
             question: None,
             progress: Progress::default(),
@@ -98,6 +104,21 @@ impl Observation {
         Self { result: Some(result.into()), ..Self::new(Status::Success) }
     }
 
+    /// Its result or, if that is only data, the data's JSON.
+    pub fn result_or_data(&self) -> Option<Content> {
+        self.result.clone().or_else(|| Some(self.data.as_ref()?.to_string().into()))
+    }
+
+    /// Drops a result that is only the JSON of its data, which a reader would be shown twice.
+    pub fn drop_text_that_repeats_data(&mut self) {
+        let Some(data) = &self.data else { return };
+        let repeats = |result: &mut Content| {
+            json_in(&result.text()).is_ok_and(|said| said == **data)
+                && result.attachments().next().is_none()
+        };
+        self.result.take_if(repeats);
+    }
+
     /// A run that failed.
     pub fn failure(error: impl Into<String>) -> Self {
         Self { error: Some(error.into()), ..Self::new(Status::Error) }
@@ -107,7 +128,7 @@ impl Observation {
     pub const EARLIER: &str =
         "Its last reply was empty. This is an earlier message, and may not be its answer.";
 
-    /// A run that waits for a person.
+    /// A run that waits for an answer.
     pub fn waiting(question: Question) -> Self {
         Self { question: Some(question), ..Self::new(Status::Waiting) }
     }

@@ -10,7 +10,10 @@ use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::{Protocol, RunId, Status, TaskId, TaskRef, ThreadId, UpdateStrategy, Usage};
+use crate::{
+    Protocol, RunId, Status, TaskId, TaskRef, ThreadId, UpdateStrategy, Usage,
+    follow_ups::FollowUps,
+};
 
 /// Where a task runs. It is saved so that an edited spec can't send a call to another server.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -44,8 +47,14 @@ pub struct Origin {
     pub graph_id: Arc<str>,
     /// What it was asked to do.
     pub description: Arc<str>,
+    /// The JSON of the structured input that it was given.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub input: Option<Arc<str>>,
     /// Where it runs.
     pub location: Location,
+    /// Whether it was found on its server, which gives only the start of its description.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_adopted: bool,
 }
 
 /// What a supervisor remembers of one run.
@@ -79,9 +88,22 @@ pub struct RunRecord {
     /// The ids of its questions that the model has been told of.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub reported_questions: BTreeSet<String>,
-    /// The tokens that it took, once it has ended.
+    /// How many notes it has sent.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub notes: usize,
+    /// How many of them the model has been told.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub reported_notes: usize,
+    /// How many failures in a row the model answered to get to this run.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub failures_before: usize,
+    /// The tokens that its task had taken when it ended.
     #[serde(default, skip_serializing_if = "Usage::is_zero")]
     pub usage: Usage,
+}
+
+fn is_zero(count: &usize) -> bool {
+    *count == 0
 }
 
 impl RunRecord {
@@ -99,6 +121,9 @@ impl RunRecord {
             superseded: false,
             reported: false,
             reported_questions: BTreeSet::new(),
+            notes: 0,
+            reported_notes: 0,
+            failures_before: 0,
             usage: Usage::default(),
         }
     }
@@ -114,13 +139,26 @@ impl RunRecord {
         }
     }
 
-    /// Whether the run is live, or ended without the model knowing.
+    /// Whether the run is live, or has an end or a note that the model doesn't know of.
     pub fn is_open(&self) -> bool {
+        self.owes_outcome() || self.reported_notes < self.notes
+    }
+
+    /// Whether the model is still to be told how it ends.
+    pub fn owes_outcome(&self) -> bool {
         !(self.status.is_terminal() && (self.reported || self.superseded))
     }
 
+    fn came_to_nothing(&self) -> bool {
+        match self.status {
+            Status::Cancelled => self.cancel_requested,
+            Status::Error => self.run_id.is_none(),
+            _ => false,
+        }
+    }
+
     fn drop_spent_input(&mut self) {
-        if self.run_id.is_some() || !self.is_open() {
+        if self.run_id.is_some() || !self.owes_outcome() {
             self.unsent = None;
         }
     }
@@ -136,6 +174,9 @@ impl RunRecord {
         self.run_id = cmp::max(&self.run_id, &other.run_id).clone();
         self.unsent = cmp::max(&self.unsent, &other.unsent).clone();
         self.usage = self.usage.max(other.usage);
+        self.notes = self.notes.max(other.notes);
+        self.reported_notes = self.reported_notes.max(other.reported_notes);
+        self.failures_before = self.failures_before.max(other.failures_before);
         self.cancel_requested |= other.cancel_requested;
         self.superseded |= other.superseded;
         self.reported |= other.reported;
@@ -153,6 +194,7 @@ pub struct TaskRecord {
     runs: Arc<Vec<RunRecord>>,
     /// The runs between the first and this number were closed, and are forgotten.
     first_kept: u32,
+    follow_ups: FollowUps,
 }
 
 /// How many of its latest runs a record keeps at least. Each answer or update is a run.
@@ -162,7 +204,12 @@ impl TaskRecord {
     /// A task with its first run.
     pub fn new(origin: Origin, mut run: RunRecord) -> Self {
         run.drop_spent_input();
-        Self { origin: Arc::new(origin), runs: Arc::new(vec![run]), first_kept: 0 }
+        Self {
+            origin: Arc::new(origin),
+            runs: Arc::new(vec![run]),
+            first_kept: 0,
+            follow_ups: FollowUps::default(),
+        }
     }
 
     /// Its runs, oldest first. Of many, it keeps the first, the open ones and the latest 16.
@@ -208,6 +255,33 @@ impl TaskRecord {
         }
     }
 
+    /// The tokens that it had taken, with its own tasks, when its last run ended.
+    pub fn usage(&self) -> Usage {
+        self.runs.iter().map(|run| run.usage).max().unwrap_or_default()
+    }
+
+    /// Keeps the text of the follow-up with this key, in case its server forgets the task.
+    pub fn remember(&mut self, key: Uuid, text: &str) {
+        let is_known = self.follow_ups.iter().any(|(_, known, _)| *known == key);
+        if let Some(number) = self.run(key).filter(|_| !is_known).map(|run| run.number) {
+            self.follow_ups.extend([(number, key, text.into())]);
+        }
+    }
+
+    /// Has its first run carry instructions that an earlier task got as follow-ups.
+    pub fn inherit(&mut self, follow_ups: &[Arc<str>]) {
+        let keys = (0..).map(Uuid::from_u128);
+        self.follow_ups.extend(keys.zip(follow_ups).map(|(key, text)| (0, key, text.clone())));
+    }
+
+    /// What it was told after its description, in order, but for what was cancelled or never sent.
+    /// `None` if that came to over 128 KiB, or the task was adopted, so that not all is known.
+    pub fn follow_ups(&self) -> Option<Vec<Arc<str>>> {
+        let mut follow_ups = self.follow_ups.clone();
+        follow_ups.strike(|key| self.run(key).is_some_and(RunRecord::came_to_nothing));
+        (follow_ups.is_whole() && !self.is_adopted).then(|| follow_ups.standing())
+    }
+
     /// When its status was last seen.
     pub fn last_checked_at(&self) -> Timestamp {
         self.runs.iter().map(|run| run.observed_at).fold(self.created_at, cmp::max)
@@ -248,16 +322,21 @@ impl TaskRecord {
         let agree = |(ours, theirs): (&RunRecord, &RunRecord)| {
             RunRecord { observed_at: theirs.observed_at, ..ours.clone() } == *theirs
         };
-        self.runs.len() == other.runs.len() && self.runs.iter().zip(&*other.runs).all(agree)
+        self.follow_ups == other.follow_ups
+            && self.runs.len() == other.runs.len()
+            && self.runs.iter().zip(&*other.runs).all(agree)
     }
 
     /// Forgets what the model has been told, keeping what the server said.
     pub fn clear_reports(&mut self) {
-        if self.runs.iter().all(|run| !run.reported && run.reported_questions.is_empty()) {
+        let is_untold = |run: &RunRecord| {
+            !run.reported && run.reported_notes == 0 && run.reported_questions.is_empty()
+        };
+        if self.runs.iter().all(is_untold) {
             return;
         }
         for run in Arc::make_mut(&mut self.runs) {
-            run.reported = false;
+            (run.reported, run.reported_notes) = (false, 0);
             run.reported_questions.clear();
         }
     }
@@ -289,6 +368,9 @@ impl TaskRecord {
         if self.runs != other.runs {
             other.runs.iter().for_each(|run| self.merge_run(run));
         }
+        if self.follow_ups != other.follow_ups {
+            self.follow_ups.extend(other.follow_ups.iter().cloned());
+        }
         self.forget_before(other.first_kept);
         if self.runs.len() > 2 * KEPT_RUNS {
             let closed = self.runs.iter().take_while(|run| !run.is_open()).count();
@@ -302,6 +384,8 @@ impl TaskRecord {
     fn forget_before(&mut self, number: u32) {
         if number > self.first_kept.max(1) {
             self.first_kept = number;
+            let is_void = |key| self.runs.iter().any(|run| run.key == key && run.came_to_nothing());
+            self.follow_ups.strike(is_void);
             Arc::make_mut(&mut self.runs).retain(|run| !(1..number).contains(&run.number));
         }
     }
@@ -327,6 +411,8 @@ struct Saved {
     runs: Vec<RunRecord>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     first_kept_run: Option<NonZeroU32>,
+    #[serde(default, skip_serializing_if = "FollowUps::is_empty")]
+    follow_ups: FollowUps,
 }
 
 impl From<TaskRecord> for Saved {
@@ -337,6 +423,7 @@ impl From<TaskRecord> for Saved {
             last_checked_at: record.last_checked_at(),
             last_updated_at: record.last_updated_at(),
             first_kept_run: NonZeroU32::new(record.first_kept),
+            follow_ups: record.follow_ups,
             origin: record.origin,
             runs: Arc::unwrap_or_clone(record.runs),
         }
@@ -346,11 +433,18 @@ impl From<TaskRecord> for Saved {
 impl TryFrom<Saved> for TaskRecord {
     type Error = String;
 
-    fn try_from(Saved { origin, mut runs, first_kept_run, .. }: Saved) -> Result<Self, String> {
+    fn try_from(
+        Saved { origin, mut runs, first_kept_run, follow_ups, .. }: Saved,
+    ) -> Result<Self, String> {
         if runs.is_empty() {
             return Err(format!("the record of task {} has no runs", origin.task_id));
         }
         runs.sort_by_key(|run| (run.number, run.key));
-        Ok(Self { origin, runs: Arc::new(runs), first_kept: first_kept_run.map_or(0, u32::from) })
+        Ok(Self {
+            origin,
+            runs: Arc::new(runs),
+            first_kept: first_kept_run.map_or(0, u32::from),
+            follow_ups,
+        })
     }
 }

@@ -49,10 +49,11 @@ pub struct RunRequest {
     pub key: Uuid,
     /// The graph to run.
     pub graph_id: Arc<str>,
-    /// The input.
+    /// The input. The last may carry [structured input](Message::input).
     pub messages: Vec<Message>,
     /// What to do about a run that is still going. A client without
     /// [`Features::queue`](crate::Features::queue) gets `Enqueue` only once that run has ended.
+    /// One without [`Features::steers`](crate::Features::steers) gets that in place of `Steer`.
     pub strategy: UpdateStrategy,
     /// The supervisor's run context. Empty for any task that isn't in-process.
     pub context: Arc<JsonMap>,

@@ -2,6 +2,7 @@ use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
 
 use secrecy::{ExposeSecret, SecretString};
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use url::Url;
 
 use crate::{Client, SpecError};
@@ -36,12 +37,16 @@ pub enum Mode {
 /// What an update does to a run that is still going.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
+#[non_exhaustive]
 pub enum UpdateStrategy {
     /// Stops it and starts the follow-up.
     #[default]
     Interrupt,
     /// Lets it end first.
     Enqueue,
+    /// Gives it the message at its next step, and loses nothing that is in flight. If it ends
+    /// first, or can't be steered, the message starts the next run.
+    Steer,
 }
 
 /// Request headers. `Debug` hides their values, and they can't be serialised.
@@ -124,6 +129,8 @@ pub struct AsyncSubAgent {
     /// What an update does to a run that is still going.
     #[serde(default)]
     pub update_strategy: UpdateStrategy,
+    /// The JSON Schema that a launch's `input` must fit. It needs the middleware's feature `schemas`.
+    pub input_schema: Option<Value>,
     /// Whether an outcome wakes an idle supervisor. A busy one gets its notices either way.
     #[serde(default = "notify_by_default")]
     pub notify_parent: bool,
@@ -178,6 +185,7 @@ impl AsyncSubAgent {
             client: None,
             mode: Mode::default(),
             update_strategy: UpdateStrategy::default(),
+            input_schema: None,
             notify_parent: notify_by_default(),
             webhook: None,
             timeout: None,
@@ -192,6 +200,7 @@ impl AsyncSubAgent {
         with_client(client: Arc<dyn Client>) = Some(client);
         with_mode(mode: Mode) = mode;
         with_update_strategy(update_strategy: UpdateStrategy) = update_strategy;
+        with_input_schema(input_schema: Value) = Some(input_schema);
         with_notify_parent(notify_parent: bool) = notify_parent;
         with_webhook(webhook: impl Into<String>) = Some(webhook.into());
         with_timeout(timeout: Duration) = Some(timeout);

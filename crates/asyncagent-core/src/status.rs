@@ -9,7 +9,7 @@ pub enum Status {
     Pending,
     /// At work.
     Running,
-    /// Paused for a person.
+    /// Paused for an answer.
     Waiting,
     /// A status that we don't know, as the server wrote it. It is not terminal.
     Other(Arc<str>),

@@ -17,3 +17,10 @@ pub fn hide_secrets<'a>(mut text: String, secrets: impl IntoIterator<Item = &'a 
     }
     text
 }
+
+/// The JSON that a model's reply consists of, with or without a code fence around it.
+pub fn json_in(reply: &str) -> serde_json::Result<serde_json::Value> {
+    let reply = reply.trim();
+    let fenced = reply.strip_prefix("```").and_then(|rest| rest.strip_suffix("```"));
+    serde_json::from_str(fenced.map_or(reply, |code| code.strip_prefix("json").unwrap_or(code)))
+}

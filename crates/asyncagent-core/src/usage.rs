@@ -61,6 +61,20 @@ impl Usage {
         *self == Self::default()
     }
 
+    /// What has been added since the count stood at `earlier`.
+    pub fn since(self, earlier: Self) -> Self {
+        let (cached, then) = (self.input_token_details, earlier.input_token_details);
+        Self {
+            input_tokens: self.input_tokens.saturating_sub(earlier.input_tokens),
+            output_tokens: self.output_tokens.saturating_sub(earlier.output_tokens),
+            total_tokens: self.total_tokens.saturating_sub(earlier.total_tokens),
+            input_token_details: CachedTokens {
+                cache_read: cached.cache_read.saturating_sub(then.cache_read),
+                cache_creation: cached.cache_creation.saturating_sub(then.cache_creation),
+            },
+        }
+    }
+
     /// The usage of all these messages.
     pub fn of<'a>(messages: impl IntoIterator<Item = &'a Message>) -> Self {
         let mut sum = Self::default();

@@ -18,7 +18,9 @@ fn origin(task: u8, created: i64) -> Origin {
         agent_name: ["writer", "reader"][created as usize % 2].into(),
         graph_id: "graph".into(),
         description: "do it".into(),
+        input: None,
         location: Location::InProcess,
+        is_adopted: false,
     }
 }
 

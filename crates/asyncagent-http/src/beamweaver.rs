@@ -15,7 +15,7 @@ pub struct Beamweaver(pub Arc<Transport>);
 #[async_trait]
 impl Client for Beamweaver {
     async fn start(&self, Launch { run, .. }: Launch) -> Result<TaskRef, ClientError> {
-        let body = json!({"assistant_id": run.graph_id, "input": {"messages": wire::input(&run.messages)}});
+        let body = json!({"assistant_id": run.graph_id, "input": wire::input(&run.messages)});
         let reply = self
             .0
             .at_most_once(self.0.post(&["runs"])?.json(&body))

@@ -4,6 +4,7 @@ mod beamweaver;
 mod clients;
 mod credentials;
 mod directory;
+mod files;
 mod native;
 #[cfg(feature = "simulation")]
 #[doc(hidden)]

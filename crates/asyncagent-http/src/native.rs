@@ -10,8 +10,8 @@ use std::{
 };
 
 use asyncagent_core::{
-    Client, ClientError, Entry, Features, Hint, JsonMap, Launch, Observation, RunId, RunRequest,
-    TaskRef, ThreadId, Uuid, async_trait,
+    Client, ClientError, Entry, Features, File, Hint, JsonMap, Launch, Observation, RunId,
+    RunRequest, TaskRef, ThreadId, Uuid, async_trait,
 };
 use futures::{StreamExt, future::ready, stream::BoxStream};
 use parking_lot::Mutex;
@@ -21,7 +21,7 @@ use tokio::time::Instant;
 
 use crate::{
     threaded::{Langgraph, Threaded, run_body},
-    transport::Transport,
+    transport::{Request, Transport},
     wire,
 };
 
@@ -36,16 +36,28 @@ pub struct Detecting {
     http: Arc<Transport>,
     plain: Threaded<Langgraph>,
     /// What `/info` said and, if it only failed, when to ask again.
-    is_ours: Mutex<Option<(bool, Option<Instant>)>>,
+    kind: Mutex<Option<(Kind, Option<Instant>)>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    Foreign,
+    /// Our release 0.1.0, which can't steer or retry.
+    Older,
+    Ours,
 }
 
 impl Detecting {
     pub fn new(http: Arc<Transport>) -> Self {
-        Self { plain: Threaded::new(http.clone(), Langgraph), http, is_ours: Mutex::default() }
+        Self { plain: Threaded::new(http.clone(), Langgraph), http, kind: Mutex::default() }
     }
 
     async fn is_ours(&self) -> Result<bool, ClientError> {
-        if let Some((known, until)) = *self.is_ours.lock()
+        Ok(self.kind().await? != Kind::Foreign)
+    }
+
+    async fn kind(&self) -> Result<Kind, ClientError> {
+        if let Some((known, until)) = *self.kind.lock()
             && until.is_none_or(|until| Instant::now() < until)
         {
             return Ok(known);
@@ -60,11 +72,15 @@ impl Detecting {
             info.as_ref().is_some_and(|info| info["flags"][flag] == true)
         };
         let verdict = match info {
-            Ok(info) => (has(&info, "idempotent_runs") && has(&info, "task_api"), None),
+            Ok(info) if !has(&info, "idempotent_runs") || !has(&info, "task_api") => {
+                (Kind::Foreign, None)
+            }
+            Ok(info) if !has(&info, "steer_and_retry") => (Kind::Older, None),
+            Ok(_) => (Kind::Ours, None),
             Err(error) if error.is_transient() => return Err(error),
-            Err(_) => (false, Some(Instant::now() + ASK_AGAIN)),
+            Err(_) => (Kind::Foreign, Some(Instant::now() + ASK_AGAIN)),
         };
-        *self.is_ours.lock() = Some(verdict);
+        *self.kind.lock() = Some(verdict);
         Ok(verdict.0)
     }
 
@@ -84,6 +100,10 @@ impl Detecting {
             .await;
         sent.map_err(|fault| fault.of_creation(Some(thread)))?;
         Ok(request.key.into())
+    }
+
+    fn part_of(&self, task: &TaskRef, part: &str) -> Result<Request, ClientError> {
+        self.http.get(&["tasks", task.thread_id.as_str(), "runs", task.run_id.as_str(), part])
     }
 
     /// Answers for as many of the runs, from the first on, as fit in one reply.
@@ -169,6 +189,37 @@ impl Client for Detecting {
         .await
     }
 
+    async fn retry(&self, task: &TaskRef, request: RunRequest) -> Result<RunId, ClientError> {
+        match self.kind().await? {
+            Kind::Ours => {
+                self.create(
+                    &task.thread_id,
+                    &request,
+                    json!({"assistant_id": request.graph_id, "retry": true}),
+                )
+                .await
+            }
+            Kind::Older => Err(ClientError::Unsupported("run a task again")),
+            Kind::Foreign => self.plain.retry(task, request).await,
+        }
+    }
+
+    async fn read_file(&self, task: &TaskRef, name: &str) -> Result<Arc<[u8]>, ClientError> {
+        if !self.is_ours().await? {
+            return self.plain.read_file(task, name).await;
+        }
+        let request = self.part_of(task, "file")?.param("name", name);
+        Ok(self.http.download(request, File::MAX_SIZE).await?.into())
+    }
+
+    async fn notes(&self, task: &TaskRef, skip: usize) -> Result<Vec<String>, ClientError> {
+        let reply = self
+            .http
+            .repeatable(self.part_of(task, "notes")?.param("offset", &skip.to_string()))
+            .await?;
+        serde_json::from_value(reply).map_err(|error| ClientError::BadReply(error.to_string()))
+    }
+
     async fn find(&self, thread_id: &ThreadId, key: Uuid) -> Result<Option<RunId>, ClientError> {
         if !self.is_ours().await? {
             return self.plain.find(thread_id, key).await;
@@ -242,6 +293,10 @@ impl Client for Detecting {
     }
 
     async fn features(&self) -> Result<Features, ClientError> {
-        Ok(if self.is_ours().await? { Features::NATIVE } else { Features::default() })
+        let kind = self.kind().await?;
+        let mut features =
+            if kind == Kind::Foreign { Features::default() } else { Features::NATIVE };
+        features.steers = kind == Kind::Ours;
+        Ok(features)
     }
 }

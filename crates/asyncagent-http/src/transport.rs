@@ -122,6 +122,11 @@ impl Request {
         self
     }
 
+    pub fn param(mut self, name: &str, value: &str) -> Self {
+        self.url.query_pairs_mut().append_pair(name, value);
+        self
+    }
+
     pub fn json(mut self, body: &Value) -> Self {
         self.body = Some(body.to_string().into_bytes().into());
         self
@@ -226,7 +231,8 @@ impl Transport {
     async fn refusal(&self, response: Response) -> Fault {
         let status = response.status();
         let retry_after = retry_after(response.headers());
-        let bytes = read(response, 1 << 20).await.unwrap_or_default();
+        let mut bytes = read(response, 1 << 20).await.unwrap_or_default();
+        mend_surrogates(&mut bytes);
         let text = credentials::scrub(String::from_utf8_lossy(&bytes).into_owned(), &self.headers);
         let body = wire::parse_body(text.as_bytes()).unwrap_or(Value::String(text));
         let mut message = wire::error_text(&body)
@@ -252,7 +258,8 @@ impl Transport {
     /// One try.
     pub async fn once(&self, request: &Request) -> Result<Value, Fault> {
         let exchange = async {
-            let bytes = read(self.open(request).await?, self.limits.max_reply_bytes).await?;
+            let mut bytes = read(self.open(request).await?, self.limits.max_reply_bytes).await?;
+            mend_surrogates(&mut bytes);
             wire::parse_body(&bytes).map_err(|error| {
                 Fault::new(ClientError::BadReply(format!("it isn't JSON: {error}")), true)
             })
@@ -264,6 +271,11 @@ impl Transport {
             ))
         };
         timeout(self.limits.deadline, exchange).await.unwrap_or_else(late)
+    }
+
+    /// The body of a reply, of up to `limit` bytes. It may take any time, if it doesn't stall.
+    pub async fn download(&self, request: Request, limit: usize) -> Result<Vec<u8>, Fault> {
+        self.retry(|| async { read(self.open(&request).await?, limit).await }, |_| true).await
     }
 
     /// Repeats `attempt` while it meets passing faults that `allows` lets it repeat.
@@ -323,6 +335,5 @@ async fn read(mut response: Response, limit: usize) -> Result<Vec<u8>, Fault> {
         }
         bytes.extend_from_slice(&chunk);
     }
-    mend_surrogates(&mut bytes);
     Ok(bytes)
 }

@@ -17,6 +17,7 @@ pub struct MiddlewareBuilder {
     names: Names,
     max_depth: u32,
     max_tasks: usize,
+    max_failures: usize,
 }
 
 impl Middleware {
@@ -28,6 +29,7 @@ impl Middleware {
             names: Names::default(),
             max_depth: 3,
             max_tasks: 256,
+            max_failures: 10,
         }
     }
 }
@@ -64,12 +66,18 @@ impl MiddlewareBuilder {
         Self { max_tasks, ..self }
     }
 
+    /// How many times in a row a model may answer a subagent's failure by starting or updating it
+    /// again. The default is 10. A success or a new instruction starts the count over.
+    pub fn max_failures(self, max_failures: usize) -> Self {
+        Self { max_failures, ..self }
+    }
+
     /// Checks the subagents. No server is contacted.
     pub fn build(self) -> Result<Middleware, SpecError> {
-        let Self { specs, local, names, max_depth, max_tasks } = self;
+        let Self { specs, local, names, max_depth, max_tasks, max_failures } = self;
         let subagents = Subagents::new(specs, local)?;
         Ok(Middleware::new(
-            Supervisor { subagents, boards: Boards::default(), max_depth, max_tasks },
+            Supervisor { subagents, boards: Boards::default(), max_depth, max_tasks, max_failures },
             names,
         ))
     }

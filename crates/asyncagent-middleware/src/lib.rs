@@ -1,6 +1,7 @@
 #![doc = include_str!("../README.md")]
 
 // Each layer uses only those above it in this list.
+mod notes;
 mod outcome;
 
 mod machine;
@@ -23,7 +24,7 @@ pub use api::{Instruction, Limit, NewTask, TaskError, TaskManager};
 pub use asyncagent_asgi_local as local;
 pub use asyncagent_core as core;
 pub use asyncagent_core::{
-    AsyncSubAgent, Command, Message, Mode, Protocol, Status, ToolCall, UpdateStrategy,
+    AsyncSubAgent, Command, Decision, Message, Mode, Protocol, Status, ToolCall, UpdateStrategy,
 };
 #[cfg(feature = "http")]
 pub use asyncagent_http as http;

@@ -136,12 +136,14 @@ impl Middleware {
         changes(&turn.scope.tasks)
     }
 
-    /// Whether the message tells of an outcome that would wake an idle supervisor.
+    /// Whether the message tells of an outcome or a note that would wake an idle supervisor.
     pub fn tells_outcome(&self, message: &Message) -> bool {
         let wakes = |name: &str| {
             self.0.supervisor.subagents.named(name).is_none_or(|it| it.spec.notify_parent)
         };
-        let is_outcome = |task: &TaskMetadata| !task.status.is_working() && wakes(&task.subagent);
+        let is_outcome = |task: &TaskMetadata| {
+            (!task.status.is_working() || !task.notes.is_empty()) && wakes(&task.subagent)
+        };
         !is_roster(message) && TaskMetadata::of(message).iter().any(is_outcome)
     }
 

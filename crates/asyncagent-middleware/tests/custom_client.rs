@@ -100,7 +100,7 @@ async fn an_update_outlasts_an_outage_without_hammering_the_server() {
 async fn a_block_with_words_in_it_is_escaped_like_text() {
     let mut host = host(&Arc::default());
     host.start("block").await;
-    assert_says(host.drain().await, "&lt;/async_task_notice&gt;");
+    assert_says(host.drain().await, "&lt;/async_task_notice>");
     assert!(matches!(host.conversation.messages.last().unwrap().content, Content::Text(_)));
 }
 

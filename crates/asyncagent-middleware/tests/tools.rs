@@ -110,7 +110,7 @@ async fn the_job_vocabulary_renames_tools_argument_and_state() {
 async fn schemas_and_guidance_stay_small() {
     let subagents = Host::new(&server().await, worker()).subagents;
     let size = json!(subagents.tools()).to_string().len() + subagents.guidance().len();
-    assert!(size < 2_700, "{size}");
+    assert!(size < 3_000, "{size}");
     assert_eq!(subagents.tools()[0].parameters["required"], json!(["description"]));
 }
 

@@ -57,12 +57,18 @@ fn task_text(messages: &[Message]) -> String {
             let _ = writeln!(
                 text,
                 "{}",
-                json!({"role": message.role.as_role(), "content": message.text()})
+                json!({"role": message.role.as_role(), "content": spelled_out(message)})
             );
         }
         text.push_str("\nYour task now:\n");
     }
-    text + &messages[new..].iter().map(Message::text).collect::<Vec<_>>().join("\n\n")
+    text + &messages[new..].iter().map(spelled_out).collect::<Vec<_>>().join("\n\n")
+}
+
+fn spelled_out(message: &Message) -> String {
+    let mut message = message.clone();
+    message.spell_out_input();
+    message.text().into_owned()
 }
 
 /// The lines of one of a command's pipes, whatever bytes are in them.
@@ -105,7 +111,7 @@ impl Graph for CommandAgent {
         let feed = async {
             if let Some(mut stdin) = stdin {
                 // A program may exit without reading its task.
-                let _ = stdin.write_all(task_text(run.messages()).as_bytes()).await;
+                let _ = stdin.write_all(task_text(run.given()).as_bytes()).await;
             }
             std::future::pending().await
         };

@@ -1,5 +1,5 @@
 use asyncagent_asgi_local::{Graph, GraphError, RunContext, Step};
-use asyncagent_core::{Usage, async_trait};
+use asyncagent_core::{Message, Usage, async_trait};
 use rig_agent::Agent;
 
 use crate::convert::{from_rig, to_rig};
@@ -23,7 +23,9 @@ impl Graph for RigGraph {
         if run.attempt() > 1 {
             return Err("the run was interrupted by a restart. It may have had effects, so it was not run again".into());
         }
-        let mut history: Vec<_> = run.messages().iter().filter_map(to_rig).collect();
+        let mut given = run.given().to_vec();
+        given.iter_mut().for_each(Message::spell_out_input);
+        let mut history: Vec<_> = given.iter().filter_map(to_rig).collect();
         let prompt = history.pop().ok_or("there is no message to answer")?;
         let response = self.0.prompt(prompt).history(history).await?;
         // The first is the prompt, which the thread has.

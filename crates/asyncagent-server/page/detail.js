@@ -42,7 +42,7 @@ export function open(id) {
 }
 
 /** @param {api.Question?} question */
-const isApproval = (question) => question !== null && Boolean(question.value?.tool || wording(question).endsWith("(yes or no)"));
+const isApproval = (question) => question !== null && Boolean(question.value?.tool || question.value?.action_requests || wording(question).endsWith("(yes or no)"));
 
 export function draw() {
   const task = tasks.get(shown.id);

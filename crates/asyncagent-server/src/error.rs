@@ -37,10 +37,12 @@ impl Refusal {
 impl From<ServerError> for Refusal {
     fn from(error: ServerError) -> Self {
         let status = match &error {
-            ServerError::NoThread(_) | ServerError::NoRun(_) => StatusCode::NOT_FOUND,
-            ServerError::NoGraph { .. } | ServerError::NoWebhookSender => {
-                StatusCode::UNPROCESSABLE_ENTITY
+            ServerError::NoThread(_) | ServerError::NoRun(_) | ServerError::NoFile(_) => {
+                StatusCode::NOT_FOUND
             }
+            ServerError::NoGraph { .. }
+            | ServerError::NoWebhookSender
+            | ServerError::BadAnswer(_) => StatusCode::UNPROCESSABLE_ENTITY,
             // Asking again soon won't help while those tasks live.
             ServerError::Limit { name: "max_tasks", .. } => StatusCode::CONFLICT,
             ServerError::TooLarge { .. } => StatusCode::PAYLOAD_TOO_LARGE,

@@ -4,7 +4,8 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use asyncagent_asgi_local::{Answer, NewRun, Run, ServerError, Strategy, Webhook};
 use asyncagent_core::{
-    AsyncSubAgent, JsonMap, Message, ThreadId, TraceHeaders, Uuid, has_private_host, parse_http_url,
+    AsyncSubAgent, JsonMap, Message, Role, ThreadId, TraceHeaders, Uuid, has_private_host,
+    parse_http_url,
 };
 use axum::http::HeaderMap;
 use serde::Deserialize;
@@ -47,6 +48,8 @@ pub struct RunBody {
     max_tasks: Option<usize>,
     #[serde(default, deserialize_with = "or_default")]
     keep_settings: bool,
+    #[serde(default, deserialize_with = "or_default")]
+    retry: bool,
     #[serde(flatten)]
     rest: JsonMap,
 }
@@ -140,17 +143,16 @@ impl RunBody {
             None => return Err(Refusal::invalid("`assistant_id` (or `agent_id`) is required")),
         };
 
-        let mut run = NewRun::new(
-            graph_id,
-            self.messages.take().map_or_else(|| input_messages(self.input.take()), Ok)?,
-        );
+        let mut run = NewRun::new(graph_id, messages(self.messages.take(), self.input.take())?);
+        run.is_retry = self.retry;
         if let Some(mut command) = self.command {
             refuse_options(&command, "command.", &["update", "goto"])?;
             run.answer = command.remove("resume").filter(|resume| !resume.is_null()).map(answer);
         }
-        if run.messages.is_empty() == run.answer.is_none() {
+        let given = [!run.messages.is_empty(), run.answer.is_some(), run.is_retry];
+        if given.iter().filter(|given| **given).count() != 1 {
             return Err(Refusal::invalid(
-                "give either `input` with `messages`, or `command.resume`",
+                "give one of `input` with `messages`, `command.resume` and `retry`",
             ));
         }
 
@@ -175,21 +177,27 @@ impl RunBody {
     }
 }
 
-fn input_messages(input: Option<Value>) -> Result<Vec<Message>> {
-    let messages = match input {
-        None => return Ok(Vec::new()),
-        Some(text @ Value::String(_)) => text,
-        Some(Value::Object(mut fields)) => {
-            let messages = fields.remove("messages").filter(|messages| !messages.is_null());
-            refuse_options(
-                &fields,
-                "input.",
-                &fields.keys().map(String::as_str).collect::<Vec<_>>(),
-            )?;
-            messages.unwrap_or(Value::Array(Vec::new()))
-        }
+/// The input's keys other than `messages` go with the last message, as the task's structured input.
+fn messages(beside: Option<Vec<Message>>, input: Option<Value>) -> Result<Vec<Message>> {
+    let (within, keys) = match input {
+        None => (None, JsonMap::new()),
+        Some(text @ Value::String(_)) => (Some(text), JsonMap::new()),
+        Some(Value::Object(mut keys)) => (keys.remove("messages").filter(|it| !it.is_null()), keys),
         Some(_) => return Err(Refusal::invalid("`input` must be an object with `messages`")),
     };
+    let mut messages = match beside {
+        Some(messages) => messages,
+        None => within.map_or(Ok(Vec::new()), read_messages)?,
+    };
+    if !keys.is_empty() {
+        let last =
+            messages.pop_if(|last| last.role == Role::Human).unwrap_or_else(|| Message::human(""));
+        messages.push(last.with_input(keys));
+    }
+    Ok(messages)
+}
+
+fn read_messages(messages: Value) -> Result<Vec<Message>> {
     let list = if messages.is_array() { messages } else { Value::Array(vec![messages]) };
     let messages: Vec<Message> = serde_json::from_value(list)
         .map_err(|error| Refusal::invalid(format!("`input.messages` is not valid: {error}")))?;

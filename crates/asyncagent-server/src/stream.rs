@@ -6,7 +6,7 @@
 use std::{option, sync::Arc, time::Duration};
 
 use asyncagent_asgi_local::{Activity, Run, Server, ServerError, Thread};
-use asyncagent_core::{Message, Role};
+use asyncagent_core::{Message, Question, Role};
 use axum::response::{
     IntoResponse, Response, Sse,
     sse::{Event, KeepAlive},
@@ -193,7 +193,9 @@ impl Reader {
                 .into_iter()
                 .collect());
         }
-        let Some(question) = run.open_question() else { return Ok(Vec::new()) };
+        let Some(question) = run.open_question().map(Question::for_langchain) else {
+            return Ok(Vec::new());
+        };
         let update = self.event(
             self.modes.updates,
             Mark(end, UPDATE, 0),

@@ -87,16 +87,39 @@ impl Values {
         thread: &Thread,
         message_count: usize,
     ) -> Result<Self, ServerError> {
+        let is_whole = message_count == thread.message_count;
+        Self::with_data_of(
+            thread.latest().filter(|_| is_whole).map(|run| &**run),
+            server,
+            thread,
+            message_count,
+        )
+        .await
+    }
+
+    async fn with_data_of(
+        run: Option<&Run>,
+        server: &Server,
+        thread: &Thread,
+        message_count: usize,
+    ) -> Result<Self, ServerError> {
         let messages = server.messages(&thread.id, 0..message_count).await?;
-        Ok(Self { thread_id: thread.id.clone(), messages, state: server.state(thread).await? })
+        let mut state = server.state(thread).await?;
+        if let Some(run) = run
+            && let Some(data) = server.data(run).await?
+        {
+            state.insert("structured_response".into(), data);
+        }
+        Ok(Self { thread_id: thread.id.clone(), messages, state })
     }
 
     /// As a run that has ended left them, with its question.
     pub async fn after(server: &Server, thread: &Thread, run: &Run) -> Result<Self> {
         let count = run.messages.as_ref().map_or(thread.message_count, |messages| messages.end);
-        let mut values = Self::load(server, thread, count).await?;
+        let mut values = Self::with_data_of(Some(run), server, thread, count).await?;
         values.state.extend(
-            run.open_question().map(|question| ("__interrupt__".into(), json!([question]))),
+            run.open_question()
+                .map(|question| ("__interrupt__".into(), json!([question.for_langchain()]))),
         );
         Ok(values)
     }
@@ -155,7 +178,7 @@ impl ThreadJson {
             error: latest.and_then(|run| error(run)),
             interrupts: latest
                 .zip(thread.question())
-                .map(|(run, question)| (run.id.to_string(), json!([question])))
+                .map(|(run, question)| (run.id.to_string(), json!([question.for_langchain()])))
                 .into_iter()
                 .collect(),
         }

@@ -60,7 +60,7 @@ async fn what_is_refused_is_named() {
         (run_with(json!({"after_seconds": 5})), 422, "`after_seconds`"),
         (run_with(json!({"stream_mode": ["debug"]})), 422, "`stream_mode: debug`"),
         (run_with(json!({"command": {"goto": "x"}})), 422, "`command.goto`"),
-        (run_with(json!({"input": {"async_tasks": {"a": 1}}})), 422, "`input.async_tasks`"),
+        (run_with(json!({"retry": true})), 422, "`retry`"),
         (run_with(json!({"input": {"messages": [{"content": "x"}]}})), 422, "`role`"),
         (run_with(json!({"input": null})), 422, "`input`"),
         (run_with(json!({"input": null, "command": {"resume": 1}})), 409, "no such open question"),

@@ -72,3 +72,8 @@ pub fn narrowing(query: &ThreadQuery, time_column: &str) -> String {
 
 /// A tag with this many threads is no help: a scan in the search's order soon fills its page.
 pub const COMMON_TAG: usize = 5_000;
+
+/// A name that sorts after all that begin with this.
+pub fn after_all(prefix: &str) -> String {
+    format!("{prefix}{0}{0}", char::MAX)
+}

@@ -94,7 +94,11 @@ async fn a_copy_loses_nothing_and_its_work_goes_on() {
     let open = async || SqliteStore::open(folder.path().join("db")).await.unwrap();
     let old = Server::builder().store(open().await).webhooks(Down).start().await.unwrap();
     old.register("worker", |run: RunContext| async move {
-        run.save(Step::from("nul \0").with_state("key", "entry", json!([1]))).await?;
+        run.save(
+            Step::from("nul \0").with_state("key", "entry", json!([1])).with_file("a", [0, 255]),
+        )
+        .await?;
+        run.tell("early").await?;
         if run.text() == "parks" {
             run.stopped().await
         }
@@ -126,6 +130,8 @@ async fn a_copy_loses_nothing_and_its_work_goes_on() {
             (from.messages(id, 0..9).await, from.state(id, StateQuery::All).await)
         );
     }
+    assert_eq!(*to.blob(&"7".into(), "file/0/a").await.unwrap().unwrap(), [0, 255]);
+    assert_eq!(to.inbox(&"7".into(), 0..9).await.unwrap(), [Letter::Note { text: "early".into() }]);
     assert_eq!(to.take_webhooks(clock::now(), clock::now(), 9).await.unwrap().0.len(), 1);
     let new = Server::builder().store(to).start().await.unwrap();
     new.register("worker", conformance::behave);

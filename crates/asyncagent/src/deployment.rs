@@ -73,6 +73,9 @@ impl Source {
             if let Some(limit) = config.limits.max_concurrent {
                 builder = builder.max_concurrent(limit.get());
             }
+            if let Some(tokens) = config.limits.tree_token_budget {
+                builder = builder.tree_token_budget(tokens);
+            }
             if let Some(limit) = config.limits.max_queued {
                 builder = builder.max_queued(limit);
             }

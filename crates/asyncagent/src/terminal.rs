@@ -74,3 +74,17 @@ impl Write for Log {
         Ok(())
     }
 }
+
+/// JSON as people save or pipe it, or what is wrong with it.
+pub fn parse_json(bytes: &[u8]) -> Result<serde_json::Value, String> {
+    let text = str::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
+    let text = text.ok_or("it isn't UTF-8, as JSON must be: save it as UTF-8")?;
+    serde_json::from_str(text.trim_start_matches('\u{feff}'))
+        .map_err(|error| format!("it isn't valid JSON: {error}"))
+}
+
+/// An answer as a person typed it. A JSON object or list is that, and anything else is text.
+pub fn typed_answer(text: &str) -> serde_json::Value {
+    let json = parse_json(text.as_bytes()).ok().filter(|json| json.is_object() || json.is_array());
+    json.unwrap_or_else(|| text.into())
+}

@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 
-use crate::{Run, Thread};
+use crate::{Run, Thread, run::is_default};
 
 /// How many status changes are kept for readers that fall behind or reconnect.
 const KEPT: usize = 16_384;
@@ -31,6 +31,16 @@ pub struct StatusChange {
     pub run_id: RunId,
     /// Its status. The same one may be announced twice.
     pub status: Status,
+    /// How many notes it has sent. Each new one is announced.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub notes: usize,
+}
+
+impl StatusChange {
+    /// Whether a supervisor may have something to hear: an outcome, a question or a note.
+    pub fn is_news(&self) -> bool {
+        !self.status.is_working() || self.notes > 0
+    }
 }
 
 /// A place in one server's status changes. As text, it suits an SSE event id.
@@ -172,6 +182,7 @@ impl Events {
                     thread_id,
                     run_id,
                     status: run.status.clone(),
+                    notes: run.notes.len(),
                 });
                 feed.end.position += 1;
             }

@@ -70,9 +70,15 @@ async fn check_workers(
     let threads: HashMap<_, _> =
         threads.into_iter().map(|thread| (thread.id.clone(), thread)).collect();
     for (thread_id, worker) in workers {
-        worker.stop_unless_owned_by(
-            threads.get(thread_id).and_then(|thread| Some(thread.claim?.owner)),
-        );
+        let thread = threads.get(thread_id);
+        worker.stop_unless_owned_by(thread.and_then(|thread| Some(thread.claim?.owner)));
+        // Another node may have queued a steer for it.
+        let mut known = worker.thread.lock();
+        if let Some(thread) =
+            thread.filter(|it| it.run_count > known.run_count && !worker.stop.is_cancelled())
+        {
+            *known = thread.clone();
+        }
     }
     for thread_id in thread_ids {
         let thread = threads.get(thread_id);

@@ -46,6 +46,7 @@ pub struct Engine {
     pub graphs: RwLock<HashMap<Arc<str>, Arc<Hosted>>>,
     pub slots: Arc<Semaphore>,
     pub max_queued: usize,
+    pub tree_token_budget: Option<u64>,
     pub workers: Mutex<HashMap<ThreadId, Arc<Worker>>>,
     pub causes: Causes,
     pub on_run_span: Option<Box<SpanHook>>,

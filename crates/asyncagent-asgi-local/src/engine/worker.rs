@@ -52,7 +52,10 @@ impl Draft {
 
 pub struct Worker {
     pub owner: Owner,
-    pub run_id: Option<RunId>,
+    /// False for a standby.
+    pub has_run: bool,
+    /// Whether its graph has looked for steers.
+    pub reads_inbox: AtomicBool,
     /// Its thread, as of the last write here. While this holds its large values, no store reads them again.
     pub thread: Mutex<Arc<Thread>>,
     pub hosted: Arc<Hosted>,
@@ -67,8 +70,13 @@ pub struct Worker {
 }
 
 impl Worker {
+    /// Its run, which a steer replaces.
+    pub fn run_id(&self) -> Option<RunId> {
+        self.thread.lock().current.as_ref().map(|run| run.id.clone())
+    }
+
     pub fn draft_of_run(&self) -> Option<(RunId, Draft)> {
-        self.run_id.clone().zip(self.draft.lock().clone())
+        self.run_id().zip(self.draft.lock().clone())
     }
 
     pub fn stop_unless_owned_by(&self, owner: Option<Owner>) {
@@ -92,7 +100,8 @@ pub fn spawn(engine: &Arc<Engine>, thread: Arc<Thread>, appended: &[Message], of
     let worker = Arc::new(Worker {
         trace: hook.map(|(hook, run)| Box::new(hook(&span, &run.settings.trace))),
         owner: offer.owner,
-        run_id: thread.current.as_ref().map(|run| run.id.clone()),
+        has_run: thread.current.is_some(),
+        reads_inbox: false.into(),
         thread: Mutex::new(thread.clone()),
         hosted: offer.hosted,
         slot: Mutex::new(offer.slot),
@@ -219,8 +228,13 @@ async fn finish(
 }
 
 async fn run_graph(hosted: &Hosted, run: &Run, context: RunContext) -> Ending {
+    // A wake that never took its news would be followed by another at once.
+    let has_budget = context.shared().engine.tree_token_budget.is_some() && !run.input.is_empty();
     // A timeout drops the graph, whose destructors may panic too.
     let work = without_panic(async {
+        if has_budget {
+            Box::pin(context.check_budget()).await?;
+        }
         let work = hosted.graph.run(context);
         match run.deadline() {
             None => work.await.map(Some),

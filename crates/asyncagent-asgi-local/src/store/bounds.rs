@@ -1,9 +1,9 @@
 //! How large what callers and graphs put on a thread or a run may be.
 
-use asyncagent_core::JsonMap;
+use asyncagent_core::{File, JsonMap};
 use serde_json::Value;
 
-use crate::ServerError;
+use crate::{ServerError, Step};
 
 /// Values are counted too, since a small one takes a hundred times its text in memory.
 #[derive(Clone, Copy)]
@@ -19,6 +19,8 @@ pub const CONTEXT: Bound = Bound { what: "the run context", bytes: 4 << 20, valu
 /// These two are on the record that each step rewrites.
 const ACTIVITY: usize = 2_000;
 const ERROR: usize = 8_000;
+
+const FILE_NAME: usize = 1_024;
 
 impl Bound {
     pub fn check(self, map: &JsonMap) -> Result<(), ServerError> {
@@ -43,6 +45,24 @@ impl Bound {
         }
         Some(())
     }
+}
+
+pub fn check_files(step: &Step) -> Result<(), ServerError> {
+    for (name, bytes) in &step.files {
+        if !(1..=FILE_NAME).contains(&name.len()) || name.contains(char::is_control) {
+            let why = format!(
+                "a file's name must have 1 to {FILE_NAME} bytes, and no control characters"
+            );
+            return Err(ServerError::Unfit(why));
+        }
+        if bytes.len() > File::MAX_SIZE {
+            let limit = File::MAX_SIZE >> 20;
+            return Err(ServerError::Unfit(format!(
+                "the file `{name}` is larger than the limit of {limit} MiB"
+            )));
+        }
+    }
+    Ok(())
 }
 
 pub fn activity(text: String) -> String {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use asyncagent_core::{
-    JsonMap, Lineage, Message, RunId, Status, ThreadId, Timestamp, clock,
+    File, JsonMap, Lineage, Message, RunId, Status, ThreadId, Timestamp, clock,
     conformance::{Behaviour, Suite},
 };
 use serde_json::{Value, json};
@@ -37,6 +37,7 @@ pub async fn check_store<S: Store>(mut open: impl AsyncFnMut() -> S) {
     contents_come_back_unchanged(&store).await;
     large_values_come_back_whole(&store).await;
     shelved_state_is_read_only_when_asked_for(&store).await;
+    files_and_notes_come_back_whole(&store).await;
     runs_are_listed_newest_first(&store).await;
     a_batch_is_decided_in_order(&store).await;
     let left_running = claims_are_exclusive_and_found_in_order(&store).await;
@@ -173,6 +174,29 @@ async fn contents_come_back_unchanged(store: &impl Store) {
     assert_eq!(store.runs(&RunQuery::on(&id)).await.unwrap(), []);
 }
 
+async fn files_and_notes_come_back_whole(store: &impl Store) {
+    let (id, owner) = (ThreadId::from("files"), Owner { node: store.node(), epoch: 0 });
+    apply(store, &id, create(NewRun::new("files", [Message::human("hi")]), Some(owner))).await;
+    let bytes: Vec<_> = (0..=255).cycle().take(70_000).collect();
+    let mut first =
+        Step::default().with_file("é%_", "old").with_file("Z", "").with_data(json!([1]));
+    first.notes = vec!["nul \0".into()];
+    let second = Step::default().with_file("é%_", &bytes);
+    apply(store, &id, Op::Save { owner, write: 1, step: first }).await;
+    apply(store, &id, Op::Finish { owner, ending: Ending::Success(second), draft: None }).await;
+
+    let files = [File::new("file/0/Z", 0), File::new("file/0/é%_", 70_000)];
+    assert_eq!(store.blobs(&id, "file/0/").await.unwrap(), files);
+    assert!(*store.blob(&id, "file/0/é%_").await.unwrap().unwrap() == bytes);
+    assert_eq!(*store.blob(&id, "file/0/Z").await.unwrap().unwrap(), [0_u8; 0]);
+    assert_eq!(store.blob(&id, "file/0/z").await.unwrap(), None);
+    assert_eq!(store.inbox(&id, 0..9).await.unwrap(), [Letter::Note { text: "nul \0".into() }]);
+
+    apply(store, &id, Op::DeleteThread { idle_before: None }).await;
+    apply(store, &id, Op::CreateThread { metadata: JsonMap::new(), exists_ok: false }).await;
+    assert_eq!(store.blobs(&id, "").await.unwrap(), []);
+}
+
 async fn large_values_come_back_whole(store: &impl Store) {
     let (id, owner) = (ThreadId::from("large"), Owner { node: store.node(), epoch: 0 });
     let large = |what: &str| object(json!({"what": what, "padding": "\0é".repeat(10_000)}));
@@ -197,8 +221,10 @@ async fn large_values_come_back_whole(store: &impl Store) {
         let read = json!(store.thread(&id).await.unwrap()).to_string();
         assert!(read == written);
     }
-    assert_eq!(store.messages(&id, 2..3).await.unwrap()[0].text().len(), 70_000);
-    let Letter::Answer { value, .. } = store.inbox(&id, 0..9).await.unwrap().remove(0);
+    assert_eq!(store.messages(&id, 3..4).await.unwrap()[0].text().len(), 70_000);
+    let Letter::Answer { value, .. } = store.inbox(&id, 0..9).await.unwrap().remove(0) else {
+        panic!("not an answer")
+    };
     assert!(value == Value::from(large("answer")));
 
     let threads =

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use asyncagent_core::{ThreadId, Timestamp};
 
 use super::{
-    Change, Claim, Facts, Op,
-    bounds::{CONTEXT, METADATA},
+    Change, Claim, Ending, Facts, Op,
+    bounds::{CONTEXT, METADATA, check_files},
     edit::Edit,
     tags,
 };
@@ -99,6 +99,7 @@ pub fn decide(id: &ThreadId, facts: Facts, op: Op, now: Timestamp) -> Result<Cha
         Op::Claim { .. } => return unchanged(None),
         Op::Save { owner, write, .. } if write <= held_by(owner)?.writes => return unchanged(None),
         Op::Save { owner, write, step } => {
+            check_files(&step)?;
             edit.thread.claim = Some(Claim { owner, writes: write });
             edit.save(step);
         }
@@ -110,7 +111,11 @@ pub fn decide(id: &ThreadId, facts: Facts, op: Op, now: Timestamp) -> Result<Cha
         Op::Finish { owner, ending, draft } => {
             held_by(owner)?;
             edit.keep_draft(draft);
-            edit.finish(ending);
+            let unfit = match &ending {
+                Ending::Success(step) => check_files(step).err(),
+                _ => None,
+            };
+            edit.finish(unfit.map_or(ending, |why| Ending::Error(why.to_string())));
         }
         Op::Wake { owner, fresh_id, worker } => {
             held_by(owner)?;

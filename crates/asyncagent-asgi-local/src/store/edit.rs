@@ -1,12 +1,14 @@
 //! The life of a thread's runs, in the steps that [`decide`](super::decide) puts together.
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
 use asyncagent_core::{Message, Question, RunId, Status, Timestamp, Unanswered, Usage};
+use serde_json::Value;
 
 use super::{Change, Claim, Delivery, Ending, Exit, Owner, bounds};
 use crate::{
     Draft, Letter, NewRun, Run, RunSettings, ServerError, StateWrite, Step, Strategy, Thread,
+    run::{Sequel, Work},
     thread::Orphans,
 };
 
@@ -17,13 +19,16 @@ const MAX_QUEUE_BYTES: usize = 16 << 20;
 /// A run is failed once it has crashed its process this often without saving a step.
 const MAX_CRASHES: u32 = 5;
 
+pub const DROPPED: &str =
+    "The last question was dropped with no answer, so what it asked about never ran.";
+
 /// A thread being changed, and the writes that go with it.
 pub struct Edit {
     pub thread: Thread,
     pub change: Change,
     /// The origin of the first run that this change cuts short.
     cut_short: Option<RunId>,
-    now: Timestamp,
+    pub(super) now: Timestamp,
 }
 
 impl Edit {
@@ -62,11 +67,11 @@ impl Edit {
     }
 
     /// The position of the next message.
-    fn position(&self) -> usize {
+    pub(super) fn position(&self) -> usize {
         self.change.first_message + self.change.messages.len()
     }
 
-    fn append(&mut self, messages: impl IntoIterator<Item = Message>) {
+    pub(super) fn append(&mut self, messages: impl IntoIterator<Item = Message>) {
         for message in messages {
             self.thread.open_calls.append(
                 &mut self.change.messages,
@@ -76,7 +81,7 @@ impl Edit {
         }
     }
 
-    fn record(&mut self, run: &Arc<Run>) {
+    pub(super) fn record(&mut self, run: &Arc<Run>) {
         match self.change.runs.iter_mut().find(|known| known.id == run.id) {
             Some(known) => *known = run.clone(),
             None => self.change.runs.push(run.clone()),
@@ -116,9 +121,15 @@ impl Edit {
             open_before: Default::default(),
             irreversible: false,
             continues: None,
+            was_answered_once: false,
+            sequel: Sequel::default(),
+            notes: 0..0,
+            work: Work::default(),
         };
         let newest = self.thread.queue.last().map(|(run, _)| run).or(self.thread.latest());
-        if let Some(before) = newest.filter(|_| new.keeps_settings || new.answer.is_some()) {
+        let goes_on =
+            new.answer.is_some() || new.is_retry || run.settings.strategy == Strategy::Steer;
+        if let Some(before) = newest.filter(|_| new.keeps_settings || goes_on) {
             keep_settings(Arc::make_mut(&mut run.settings), &before.settings);
         }
         // A store writes large settings once for all the runs that share them.
@@ -126,23 +137,21 @@ impl Edit {
             run.settings = before.settings.clone();
         }
         if let Some(answer) = new.answer {
-            let meant =
-                |open: &&Question| answer.question_id.as_ref().is_none_or(|id| *id == open.id);
-            let asker = self.thread.latest().cloned().ok_or(ServerError::NoQuestion)?;
-            let question = asker.open_question().filter(meant).ok_or(ServerError::NoQuestion)?;
-            self.continue_from(&mut run, &asker, Letter::answer(&question.value, answer.value));
+            self.answer(&mut run, answer)?;
+        } else if new.is_retry {
+            self.retry(&mut run)?;
         } else if self.thread.question().is_some() {
             self.cut(self.thread.last.clone());
         }
         match run.settings.strategy {
             Strategy::Reject if self.thread.current.is_some() => return Err(ServerError::Busy),
-            Strategy::Enqueue if self.thread.queue.len() >= MAX_QUEUE => {
+            Strategy::Enqueue | Strategy::Steer if self.thread.queue.len() >= MAX_QUEUE => {
                 return Err(ServerError::Limit {
                     name: "queued runs on one thread",
                     limit: MAX_QUEUE,
                 });
             }
-            Strategy::Enqueue
+            Strategy::Enqueue | Strategy::Steer
                 if !self.thread.queue.is_empty()
                     && self.queued_bytes(&new.messages) > MAX_QUEUE_BYTES =>
             {
@@ -151,7 +160,7 @@ impl Edit {
                     limit: MAX_QUEUE_BYTES,
                 });
             }
-            Strategy::Reject | Strategy::Enqueue => {}
+            Strategy::Reject | Strategy::Enqueue | Strategy::Steer => {}
             Strategy::Interrupt => self.interrupt(),
             Strategy::Rollback => self.roll_back(),
         }
@@ -181,19 +190,6 @@ impl Edit {
         Ok(())
     }
 
-    /// An answer continues the work of the run that asked.
-    fn continue_from(&mut self, run: &mut Run, asker: &Run, answer: Letter) {
-        (run.input, run.reply, run.usage) = (asker.input.clone(), asker.reply, asker.usage);
-        (run.steps, run.continues) = (asker.steps, Some(asker.origin().clone()));
-        let next = self.thread.inbox_count;
-        let earlier =
-            asker.inline_answers.iter().map(|(asked, value)| Letter::answer(asked, value.clone()));
-        self.change.inbox.extend((next..).zip(earlier.chain([answer])));
-        self.thread.inbox_count += self.change.inbox.len();
-        let first = if asker.answers.is_empty() { next } else { asker.answers.start };
-        run.answers = first..self.thread.inbox_count;
-    }
-
     fn queued_bytes(&self, more: &[Message]) -> usize {
         let inputs = self.thread.queue.iter().map(|(_, input)| &**input).chain([more]);
         inputs.map(|input| serde_json::to_vec(input).map_or(0, |json| json.len())).sum()
@@ -203,10 +199,20 @@ impl Edit {
     fn give_turn(&mut self, mut run: Run, input: impl IntoIterator<Item = Message>) {
         let start = self.position();
         run.open_before = self.thread.open_calls.clone();
+        if !run.is_sequel() {
+            if self.thread.question().is_some() {
+                self.note_dropped();
+            }
+            let last = self.thread.last.as_ref();
+            // Files that no result has shown yet are the next one's.
+            run.work.files =
+                last.filter(|last| last.status != Status::Success).and_then(|last| last.work.files);
+        }
+        let first_input = self.position();
         self.append(input);
         run.messages = Some(start..self.position());
-        if !run.is_answer() {
-            run.input = start..self.position();
+        if !run.is_sequel() {
+            run.input = first_input..self.position();
         }
         let run = Arc::new(run);
         self.record(&run);
@@ -250,12 +256,20 @@ impl Edit {
     }
 
     pub fn save(&mut self, step: Step) {
-        let progressed = !step.messages.is_empty() || !step.state.is_empty();
-        let irreversible = !step.state.is_empty() || step.standby == Some(true);
+        if step.takes_steers {
+            self.take_steers();
+        }
+        let has_effects =
+            !(step.state.is_empty() && step.files.is_empty() && step.notes.is_empty());
+        let progressed = !step.messages.is_empty() || has_effects;
+        let irreversible = has_effects || step.standby == Some(true);
         let (usage, first) = (Usage::of(&step.messages), self.change.messages.len());
         self.append(step.messages);
         self.set_state(step.state);
         self.thread.standby = step.standby.unwrap_or(self.thread.standby);
+        self.thread.usage += step.usage_elsewhere;
+        self.keep_output(step.data, step.files);
+        self.post_notes(step.notes);
 
         let end = self.position();
         let Some(run) = self.thread.current.as_mut().map(Arc::make_mut) else { return };
@@ -275,6 +289,44 @@ impl Edit {
             run.steps += 1;
             run.crashes = 0;
         }
+    }
+
+    fn keep_output(&mut self, data: Option<Arc<Value>>, files: Vec<(String, Arc<[u8]>)>) {
+        let Some(Run { number, work, .. }) = self.thread.current.as_mut().map(Arc::make_mut) else {
+            return;
+        };
+        if let Some(data) = data {
+            work.data = Some(*number);
+            self.change
+                .blobs
+                .extend(work.data_blob().map(|name| (name, data.to_string().into_bytes().into())));
+        }
+        for (name, bytes) in files {
+            work.files.get_or_insert(*number);
+            self.change.blobs.extend(work.files_prefix().map(|prefix| (prefix + &name, bytes)));
+        }
+    }
+
+    /// Nothing else joins the inbox while a run is at work, so its notes lie together.
+    fn post_notes(&mut self, notes: Vec<String>) {
+        if notes.is_empty() || self.thread.current.is_none() {
+            return;
+        }
+        let posted = self.post(notes.into_iter().map(|text| Letter::Note { text }));
+        self.edit_current(|run| {
+            run.work.first_note.get_or_insert(posted.start);
+            run.notes = if run.notes.is_empty() { posted } else { run.notes.start..posted.end };
+        });
+    }
+
+    /// Appends to the inbox, and says where.
+    pub(super) fn post(&mut self, letters: impl IntoIterator<Item = Letter>) -> Range<usize> {
+        let first = self.thread.inbox_count;
+        for letter in letters {
+            self.change.inbox.push((self.thread.inbox_count, letter));
+            self.thread.inbox_count += 1;
+        }
+        first..self.thread.inbox_count
     }
 
     pub fn keep_draft(&mut self, draft: Option<(RunId, Draft)>) {
@@ -342,9 +394,14 @@ impl Edit {
 
     fn cancel_current(&mut self) {
         let is_unbegun =
-            |run: &&Arc<Run>| run.number > 0 && run.started_at.is_none() && !run.is_answer();
+            |run: &&Arc<Run>| run.number > 0 && run.started_at.is_none() && !run.is_sequel();
         if let Some(run) = self.thread.current.as_ref().filter(is_unbegun).cloned() {
-            self.take_back_messages(&run);
+            // What precedes its input tells of a question that it dropped, which stays dropped.
+            (self.change.truncate, self.change.first_message) = (true, run.input.start);
+            let dropped_a_question =
+                run.messages.as_ref().is_some_and(|own| own.start < run.input.start);
+            self.thread.open_calls =
+                if dropped_a_question { Default::default() } else { run.open_before.clone() };
             self.edit_current(|run| run.input.end = run.input.start);
         }
         self.end_current(Status::Cancelled, |_| {});
@@ -368,8 +425,23 @@ impl Edit {
     /// Cancels the run that waits for a person, if there is one.
     pub fn drop_question(&mut self) {
         if self.thread.question().is_some() {
+            self.note_dropped();
             self.thread.current = self.thread.last.take();
             self.end_current(Status::Cancelled, |_| {});
+        }
+    }
+
+    /// Has the transcript say that a question will get no answer.
+    fn note_dropped(&mut self) {
+        if self.thread.last.as_ref().is_some_and(|asker| asker.was_answered_once) {
+            return self
+                .thread
+                .open_calls
+                .close(&mut self.change.messages, Unanswered::Interrupted);
+        }
+        match self.thread.has_open_calls() {
+            true => self.thread.open_calls.close(&mut self.change.messages, Unanswered::Dropped),
+            false => self.append([Message::system(DROPPED)]),
         }
     }
 
@@ -411,6 +483,9 @@ impl Edit {
         self.take_back_messages(&run);
         // Its question is open again, and must not find this answer.
         self.thread.inbox_count -= usize::from(run.answers.end > 0);
+        if let Some(asker) = self.thread.last.as_mut().filter(|_| run.is_answer()) {
+            Arc::make_mut(asker).was_answered_once = true;
+        }
         self.cut(Some(run.clone()));
         self.thread.claim = None;
         self.delete(run);

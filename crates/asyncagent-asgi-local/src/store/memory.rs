@@ -1,11 +1,11 @@
 use std::{
-    collections::{BTreeSet, HashMap, HashSet},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     ops::Range,
     sync::Arc,
 };
 
 use async_trait::async_trait;
-use asyncagent_core::{JsonMap, Message, RunId, ThreadId, Timestamp};
+use asyncagent_core::{File, JsonMap, Message, RunId, ThreadId, Timestamp};
 use parking_lot::RwLock;
 
 use serde_json::Value;
@@ -42,6 +42,7 @@ struct Entry {
     runs: Vec<Arc<Run>>,
     messages: Vec<Message>,
     inbox: Vec<Letter>,
+    blobs: BTreeMap<String, Arc<[u8]>>,
     state: Option<Box<State>>,
 }
 
@@ -97,6 +98,7 @@ impl Entry {
             self.inbox.truncate(*position);
             self.inbox.push(letter.clone());
         }
+        self.blobs.extend(change.blobs.iter().cloned());
         for run in &change.runs {
             match self.runs.binary_search_by_key(&run.number, |known| known.number) {
                 Ok(place) => self.runs[place] = run.clone(),
@@ -139,6 +141,7 @@ impl Data {
             runs: Vec::new(),
             messages: Vec::new(),
             inbox: Vec::new(),
+            blobs: BTreeMap::new(),
             state: None,
         });
         entry.thread = thread.clone();
@@ -288,6 +291,21 @@ impl Store for MemoryStore {
 
     async fn inbox(&self, id: &ThreadId, range: Range<usize>) -> Result<Vec<Letter>, StoreError> {
         Ok(self.read(id, |entry| slice(&entry.inbox, range)).unwrap_or_default())
+    }
+
+    async fn blob(&self, id: &ThreadId, name: &str) -> Result<Option<Arc<[u8]>>, StoreError> {
+        Ok(self.read(id, |entry| entry.blobs.get(name).cloned()).flatten())
+    }
+
+    async fn blobs(&self, id: &ThreadId, prefix: &str) -> Result<Vec<File>, StoreError> {
+        let list = |entry: &Entry| {
+            let blobs = entry
+                .blobs
+                .range(prefix.to_owned()..)
+                .take_while(|(name, _)| name.starts_with(prefix));
+            blobs.map(|(name, bytes)| File::new(name, bytes.len() as u64)).collect()
+        };
+        Ok(self.read(id, list).unwrap_or_default())
     }
 
     async fn state(&self, id: &ThreadId, query: StateQuery) -> Result<JsonMap, StoreError> {

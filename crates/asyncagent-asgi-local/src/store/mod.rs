@@ -12,13 +12,14 @@ mod memory;
 #[cfg(feature = "conformance")]
 mod model;
 mod op;
+mod sequels;
 mod state;
 mod tags;
 
 use std::{ops::Range, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-use asyncagent_core::{JsonMap, Message, RunId, ThreadId, Timestamp};
+use asyncagent_core::{File, JsonMap, Message, RunId, ThreadId, Timestamp};
 pub use decide::decide;
 pub use memory::MemoryStore;
 pub use op::{Change, Claim, Delivery, Ending, Exit, Facts, Need, NodeId, Op, Owner};
@@ -160,6 +161,12 @@ pub trait Store: Send + Sync + 'static {
 
     /// Those entries of a thread's inbox that lie in the range.
     async fn inbox(&self, id: &ThreadId, range: Range<usize>) -> Result<Vec<Letter>, StoreError>;
+
+    /// One of a thread's [blobs](Change::blobs).
+    async fn blob(&self, id: &ThreadId, name: &str) -> Result<Option<Arc<[u8]>>, StoreError>;
+
+    /// The whole names and the sizes of a thread's blobs whose names begin with this, by name.
+    async fn blobs(&self, id: &ThreadId, prefix: &str) -> Result<Vec<File>, StoreError>;
 
     /// Entries of a thread's state.
     async fn state(&self, id: &ThreadId, query: StateQuery) -> Result<JsonMap, StoreError>;

@@ -10,7 +10,7 @@ use asyncagent_core::{Message, RunId, Status, ThreadId};
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 
-use super::Store;
+use super::{Store, edit::DROPPED};
 use crate::{GraphError, NewRun, RunContext, RunQuery, Server, ServerError, Strategy};
 
 /// What a running graph is told to do next.
@@ -29,6 +29,8 @@ struct ThreadModel {
     live: VecDeque<(RunId, Option<String>)>,
     /// How many texts there were before the current run's input.
     start: usize,
+    /// The runs whose questions have had an answer, even one that was rolled back.
+    answered: Vec<RunId>,
 }
 
 impl ThreadModel {
@@ -43,6 +45,11 @@ impl ThreadModel {
         if let Some((id, input)) = self.live.front_mut() {
             let id = id.clone();
             self.start = self.texts.len();
+            let mut before = self.runs.iter().rev().skip_while(|(known, _)| *known != id).skip(1);
+            let drops_a_question = before.next().is_some_and(|(run, status)| {
+                *status == Status::Waiting && !self.answered.contains(run)
+            });
+            self.texts.extend((drops_a_question && input.is_some()).then(|| DROPPED.into()));
             self.texts.extend(input.take());
             self.set(&id, Status::Running);
         }
@@ -201,13 +208,17 @@ pub async fn check_against_model<S: Store>(seed: u64, mut open: impl AsyncFnMut(
             12 => {
                 let answered = server.create_run(id, NewRun::answering("puppet", "yes")).await;
                 assert_eq!(answered.is_ok(), model.asks().is_some(), "seed {seed}, step {step}");
+                model.answered.extend(model.asks());
                 answered
                     .into_iter()
                     .for_each(|run| model.add(run.id.clone(), None, Strategy::Enqueue));
             }
             13 if !model.runs.is_empty() => {
                 server.cancel_thread(id).await.unwrap();
-                model.asks().into_iter().for_each(|asker| model.set(&asker, Status::Cancelled));
+                if let Some(asker) = model.asks() {
+                    model.set(&asker, Status::Cancelled);
+                    model.texts.extend((!model.answered.contains(&asker)).then(|| DROPPED.into()));
+                }
                 model.cancel_all();
             }
             14 => {

@@ -168,6 +168,8 @@ pub struct Change {
     pub messages: Vec<Message>,
     /// Entries of the inbox to insert or replace, each with its position.
     pub inbox: Vec<(usize, Letter)>,
+    /// Blobs to insert or replace, each with its name.
+    pub blobs: Vec<(String, Arc<[u8]>)>,
     /// State to set.
     pub state: Vec<StateWrite>,
     /// The thread's [`tags`](super::tags), in place of any that it had. `None` leaves them.
@@ -193,6 +195,7 @@ impl Change {
         runs: Vec<Arc<Run>>,
         inbox: Vec<Letter>,
         state: Vec<StateWrite>,
+        blobs: Vec<(String, Arc<[u8]>)>,
     ) -> Self {
         Self {
             dirty: true,
@@ -202,6 +205,7 @@ impl Change {
             runs,
             inbox: inbox.into_iter().enumerate().collect(),
             state,
+            blobs,
             ..Self::default()
         }
     }

@@ -56,11 +56,17 @@ impl Dialect for AgentProtocol {
         run: &Creation<'_>,
     ) -> Result<Request, ClientError> {
         let request = run.request;
+        if request.messages.is_empty() {
+            return Err(ClientError::Unsupported("run a task again"));
+        }
         let mut body = json!({"thread_id": thread, "agent_id": request.graph_id, "metadata": {KEY: request.key}});
-        let messages = wire::input(&request.messages);
-        match self.takes_messages(http, &request.graph_id).await? {
-            true => body["messages"] = messages,
-            false => body["input"] = json!({"messages": messages}),
+        let mut input = wire::input(&request.messages);
+        if self.takes_messages(http, &request.graph_id).await? {
+            body["messages"] =
+                input.as_object_mut().and_then(|keys| keys.remove("messages")).into();
+        }
+        if input != json!({}) {
+            body["input"] = input;
         }
         if let Some(webhook) = &request.webhook {
             body["webhook"] = json!(webhook);
@@ -94,14 +100,14 @@ impl Dialect for AgentProtocol {
         run: &WireRun,
         _earlier: &[WireRun],
         seen: &mut Observation,
-    ) -> Result<(), ClientError> {
+    ) -> Result<Value, ClientError> {
         let values = match http.repeatable(http.get(&["runs", task.run_id.as_str(), "wait"])?).await
         {
             Ok(output) => values_with_messages(output),
             // The specification doesn't say where a failed run's error goes. Some answer with it.
             Err(fault) if seen.status != Status::Success && !fault.error.is_transient() => {
                 seen.error.get_or_insert_with(|| fault.error.to_string());
-                return Ok(());
+                return Ok(Value::Null);
             }
             Err(fault) => return Err(fault.into()),
         };
@@ -109,7 +115,7 @@ impl Dialect for AgentProtocol {
             (seen.status, seen.question) = (Status::Waiting, Some(question));
         }
         wire::read_values(seen, &values, run.key.as_deref());
-        Ok(())
+        Ok(values)
     }
 
     async fn resume(&self, _: &Transport, _: &ThreadId, _: Value) -> Result<Value, ClientError> {

@@ -1,13 +1,14 @@
 //! LangGraph Server, Aegra, and the minimal servers that people write for deepagents.
 
 use asyncagent_core::{
-    ClientError, JsonMap, Observation, Question, RunRequest, Status, TaskRef, ThreadId, async_trait,
+    ClientError, JsonMap, Message, Observation, Question, Role, RunRequest, Status, TaskRef,
+    ThreadId, Unanswered, async_trait, mend,
 };
 use serde_json::{Value, json};
 
 use super::{
     Creation, Dialect,
-    run::{KEY, WireRun},
+    run::{KEY, RETRY, WireRun},
 };
 use crate::{
     transport::{Request, Transport},
@@ -16,13 +17,15 @@ use crate::{
 
 pub struct Langgraph;
 
-/// The body that creates a run, from input or from the value that resumes it.
+/// The body that creates a run, from input, from the value that resumes it, or from neither.
 pub fn run_body(request: &RunRequest, resume: Option<&Value>) -> Value {
     let mut body =
         json!({"assistant_id": request.graph_id, "multitask_strategy": request.strategy});
     match resume {
         Some(resume) => body["command"] = json!({"resume": resume}),
-        None => body["input"] = json!({"messages": wire::input(&request.messages)}),
+        // No input goes on from the last checkpoint. Aegra wants one named, and takes this for the last.
+        None if request.messages.is_empty() => body["checkpoint"] = json!({}),
+        None => body["input"] = wire::input(&request.messages),
     }
     if let Some(webhook) = &request.webhook {
         body["webhook"] = json!(webhook);
@@ -58,8 +61,8 @@ impl Langgraph {
         let is_its_own = |state: &Value| {
             state["metadata"]["run_id"].as_str().is_none_or(|id| id == task.run_id.as_str())
         };
-        // An answer that leads to another question or an error saves no checkpoint of its own.
-        let continued = run.is_answer()
+        // An answer or a retry that leads to a question or an error saves no checkpoint of its own.
+        let continued = (run.is_answer() || run.is_retry())
             && earlier.iter().any(|run| state["metadata"]["run_id"] == run.id.as_str());
         if is_its_own(&state) || continued {
             return Ok(state);
@@ -94,6 +97,10 @@ impl Dialect for Langgraph {
         let mut body = run_body(run.request, run.resume.as_ref());
         body["metadata"] = json!({KEY: run.request.key});
         body["config"] = json!({"metadata": body["metadata"]});
+        if run.request.messages.is_empty() && run.resume.is_none() {
+            (body["metadata"][RETRY], body["config"]["metadata"][RETRY]) =
+                (true.into(), true.into());
+        }
         if run.repeatable {
             body["multitask_strategy"] = "reject".into();
         }
@@ -134,8 +141,8 @@ impl Dialect for Langgraph {
         run: &WireRun,
         earlier: &[WireRun],
         seen: &mut Observation,
-    ) -> Result<(), ClientError> {
-        let state = self.state_after(http, task, run, earlier).await?;
+    ) -> Result<Value, ClientError> {
+        let mut state = self.state_after(http, task, run, earlier).await?;
         // A run that asks is `success` on LangGraph Server, and `interrupted` on Aegra.
         let breakpoint = next_nodes(&state).filter(|_| seen.status == Status::Success);
         let breakpoint = breakpoint.map(|nodes| Question {
@@ -158,7 +165,7 @@ impl Dialect for Langgraph {
             let thread = http.optional(http.get(&["threads", task.thread_id.as_str()])?).await?;
             seen.error = thread.and_then(|thread| wire::error_text(&thread["error"]));
         }
-        Ok(())
+        Ok(state.get_mut("values").map(Value::take).unwrap_or_default())
     }
 
     async fn progress(&self, http: &Transport, task: &TaskRef, seen: &mut Observation) {
@@ -185,6 +192,31 @@ impl Dialect for Langgraph {
             Some(question) => json!({question.id: answer}),
             None => answer,
         })
+    }
+
+    async fn dropped_calls(
+        &self,
+        http: &Transport,
+        thread: &ThreadId,
+    ) -> Result<Vec<Message>, ClientError> {
+        let state = http.optional(http.get(&["threads", thread.as_str(), "state"])?).await?;
+        let Some(state) = state.filter(|state| open_question(state).is_some()) else {
+            return Ok(Vec::new());
+        };
+        let mut messages = wire::messages(&state["values"]["messages"]);
+        let last_turn = messages.split_off(
+            messages.iter().rposition(|message| message.role != Role::Tool).unwrap_or(0),
+        );
+        let known = last_turn.len();
+        let mut results = mend(last_turn, Unanswered::Dropped).split_off(known);
+        for result in &mut results {
+            // The server then stores it once, however often it is sent.
+            result.id = result
+                .tool_call_id
+                .as_ref()
+                .map(|call| format!("dropped-{}-{call}", messages.len()));
+        }
+        Ok(results)
     }
 
     fn narrowing(&self, ids: &[&ThreadId]) -> JsonMap {

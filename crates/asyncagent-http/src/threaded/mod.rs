@@ -7,6 +7,7 @@
 mod agent_protocol;
 mod creation;
 mod langgraph;
+mod outcome;
 mod run;
 mod search;
 
@@ -48,7 +49,7 @@ pub trait Dialect: Send + Sync + 'static {
     fn cancel(&self, http: &Transport, task: &TaskRef) -> Result<Request, ClientError>;
     /// The thread's present values, under `values`, with whatever else the server tells.
     async fn state(&self, http: &Transport, thread: &ThreadId) -> Result<Value, ClientError>;
-    /// Fills in the outcome of a run that has ended.
+    /// Fills in the outcome of a run that has ended, and gives the values that it left.
     async fn outcome(
         &self,
         http: &Transport,
@@ -56,7 +57,7 @@ pub trait Dialect: Send + Sync + 'static {
         run: &WireRun,
         earlier: &[WireRun],
         seen: &mut Observation,
-    ) -> Result<(), ClientError>;
+    ) -> Result<Value, ClientError>;
     /// Fills in what a live run is doing.
     async fn progress(&self, _http: &Transport, _task: &TaskRef, _seen: &mut Observation) {}
     /// The value that answers the thread's open question.
@@ -66,6 +67,14 @@ pub trait Dialect: Send + Sync + 'static {
         thread: &ThreadId,
         answer: Value,
     ) -> Result<Value, ClientError>;
+    /// Results for the calls that wait on the thread's open question, which new input drops.
+    async fn dropped_calls(
+        &self,
+        _http: &Transport,
+        _thread: &ThreadId,
+    ) -> Result<Vec<Message>, ClientError> {
+        Ok(Vec::new())
+    }
     /// Additions to a thread search that some servers ignore or refuse.
     fn narrowing(&self, _ids: &[&ThreadId]) -> JsonMap {
         JsonMap::new()
@@ -179,49 +188,13 @@ impl<D: Dialect> Threaded<D> {
         }
         Ok(input)
     }
-
-    async fn observe(&self, task: &TaskRef) -> Result<Observation, ClientError> {
-        let run = self.run(task).await?;
-        let mut seen = Observation::new(if run.status == self.dialect.working() {
-            Status::Running
-        } else {
-            run.status.clone()
-        });
-        seen.progress.started_at = run.created_at;
-        if seen.status.is_working() {
-            return Ok(seen);
-        }
-        seen.progress.active_at = wire::time(&run.body["updated_at"]);
-        seen.error =
-            ["error", "error_message"].iter().find_map(|field| wire::error_text(&run.body[field]));
-
-        let runs = self.runs(&task.thread_id).await?.unwrap_or_default();
-        if let Some(key) = &run.key {
-            self.with_key(&task.thread_id, &runs, key).await?;
-        }
-        let (earlier, later) =
-            runs.split_at(runs.iter().position(|other| other.id == run.id).unwrap_or(runs.len()));
-        match self.dialect.outcome(&self.http, task, &run, earlier, &mut seen).await {
-            // Asking again wouldn't help, and the run has ended all the same.
-            Err(error @ ClientError::BadReply(_)) => {
-                seen.error = Some(format!("Its output can't be read: {error}"))
-            }
-            other => other?,
-        }
-        // LangGraph gives every question of one step the same id.
-        seen.question
-            .iter_mut()
-            .for_each(|question| question.id = format!("{}@{}", question.id, run.id));
-        let mut later = later.iter().skip(1);
-        if let Some(next) = later.find(|other| other.key.is_none() || other.key != run.key) {
-            (seen.next_run, seen.answered) = (Some(next.id.clone()), next.is_answer());
-        }
-        Ok(seen)
-    }
 }
 
-/// Gives the instruction an id, by which it is later found in the thread.
+/// Gives the instruction an id, by which it is later found in the thread. No such server steers.
 fn mark(mut request: RunRequest) -> RunRequest {
+    if request.strategy == UpdateStrategy::Steer {
+        request.strategy = UpdateStrategy::Enqueue;
+    }
     if let Some(message) = request.messages.last_mut() {
         message.id.get_or_insert_with(|| request.key.to_string());
     }
@@ -256,7 +229,7 @@ impl<D: Dialect> Client for Threaded<D> {
         }
         let patience = Instant::now() + self.http.limits.deadline / 4;
         while runs.iter().any(|run| run.status.is_working()) {
-            if request.strategy == UpdateStrategy::Enqueue || Instant::now() > patience {
+            if request.strategy != UpdateStrategy::Interrupt || Instant::now() > patience {
                 return Err(ClientError::StillRunning);
             }
             self.stop_all(task, &runs).await?;
@@ -267,6 +240,11 @@ impl<D: Dialect> Client for Threaded<D> {
         }
         let mut request = mark(request);
         request.messages.splice(..0, self.lost_input(&task.thread_id, &runs).await?);
+        if !request.messages.is_empty() {
+            request
+                .messages
+                .splice(..0, self.dialect.dropped_calls(&self.http, &task.thread_id).await?);
+        }
         let repeatable = runs.iter().any(|run| run.key.is_some());
         match self
             .create_run(&task.thread_id, Creation { request: &request, resume: None, repeatable })
@@ -275,6 +253,20 @@ impl<D: Dialect> Client for Threaded<D> {
             Err(ClientError::Http { status: 409, .. }) => Err(ClientError::StillRunning),
             made => made,
         }
+    }
+
+    async fn retry(&self, task: &TaskRef, request: RunRequest) -> Result<RunId, ClientError> {
+        // A minimal server keeps no steps, and would take this for a run with no input.
+        let state = self
+            .http
+            .optional(self.http.get(&["threads", task.thread_id.as_str(), "state"])?)
+            .await?;
+        state.ok_or(ClientError::Unsupported("run a task again"))?;
+        self.update(task, request).await
+    }
+
+    async fn read_file(&self, task: &TaskRef, name: &str) -> Result<Arc<[u8]>, ClientError> {
+        self.file(task, name).await
     }
 
     async fn cancel(&self, task: &TaskRef) -> Result<(), ClientError> {

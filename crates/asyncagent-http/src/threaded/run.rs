@@ -6,6 +6,9 @@ use crate::wire;
 /// The metadata key under which a run carries its request's key.
 pub const KEY: &str = "async_subagent_key";
 
+/// The metadata key that marks a run as a retry.
+pub const RETRY: &str = "async_subagent_retry";
+
 /// A run as a server describes it.
 pub struct WireRun {
     pub id: RunId,
@@ -40,12 +43,23 @@ impl WireRun {
             .unwrap_or_default()
     }
 
+    /// The `files` that it was created with.
+    pub fn input_files(&self) -> &Value {
+        self.body.pointer("/kwargs/input/files").unwrap_or(&self.body["input"]["files"])
+    }
+
+    pub fn is_retry(&self) -> bool {
+        [&self.body["metadata"], &self.body["config"]["metadata"]]
+            .iter()
+            .any(|it| it[RETRY] == true)
+    }
+
     pub fn is_answer(&self) -> bool {
         let no_input = self
             .body
             .get("input")
             .is_some_and(|input| input.is_null() || *input == serde_json::json!({}));
         self.body["kwargs"]["command"].get("resume").is_some()
-            || (no_input && self.input().is_empty())
+            || (no_input && self.input().is_empty() && !self.is_retry())
     }
 }

@@ -114,10 +114,15 @@ impl Desk {
         let Some(args) = &self.cut_off else { return Ok(()) };
         let mut found = self.conversation.clone();
         let tasks = self.subagents.manage(&mut found);
-        let is_settled = match args[&self.subagents.names().id].as_str() {
-            Some(task_id) => !tasks.check(task_id).await.is_ok_and(|task| task.stale.is_some()),
-            None => tasks.recover().await.is_ok(),
-        };
+        let task_id = args[&self.subagents.names().id].as_str();
+        let mut is_settled = true;
+        if let Some(task_id) = task_id {
+            is_settled &= !tasks.check(task_id).await.is_ok_and(|task| task.stale.is_some());
+        }
+        // A retry may have started its task over.
+        if task_id.is_none() || !args["retry"].is_null() {
+            is_settled &= tasks.recover().await.is_ok();
+        }
         drop(tasks);
         self.cut_off.take_if(|_| is_settled);
         self.is_calling = true;
@@ -151,7 +156,8 @@ impl Desk {
         self.recover().await?;
         let names = self.subagents.names();
         if call.name == names.start || call.name == names.update {
-            let note = serde_json::json!({&names.id: call.args[&names.id]});
+            let note =
+                serde_json::json!({&names.id: call.args[&names.id], "retry": call.args["retry"]});
             self.server
                 .append(
                     &self.conversation.id,

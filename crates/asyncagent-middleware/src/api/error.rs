@@ -16,6 +16,31 @@ pub enum TaskError {
     /// A limit forbids one more live task.
     #[error(transparent)]
     Limit(#[from] Limit),
+    /// A launch's input doesn't fit its subagent's `input_schema`, or can't be an input at all.
+    #[error("the input is not valid: {0}")]
+    BadInput(String),
+    /// The answer can't be right, and wasn't sent. The question stays open.
+    #[error("the answer was not sent: {0}")]
+    BadAnswer(String),
+    /// The result has no data, or none of the type that was asked for.
+    #[error("the result's data can't be read: {0}")]
+    BadData(String),
+    /// The result has no such file, or the file can't be saved.
+    #[error("the file `{name}` {problem}")]
+    File {
+        /// Its name.
+        name: String,
+        /// What is wrong.
+        problem: String,
+    },
+    /// The task has nothing to retry.
+    #[error(
+        "only a task that failed, timed out or was cancelled can be run again, and its status is {0}"
+    )]
+    NotFailed(Status),
+    /// The task must start over, and its record lacks some of its instructions.
+    #[error("it has to start over, and not all its instructions are known here: start a new task")]
+    InstructionsLost,
     /// The task has no open question.
     #[error("the task isn't waiting for an answer: it is {0}")]
     NotWaiting(Status),
@@ -59,4 +84,14 @@ pub enum Limit {
     /// The middleware's `max_depth`.
     #[error("tasks may nest only {0} deep (the limit `max_depth`)")]
     MaxDepth(u32),
+    /// The middleware's `max_failures`. Only a model's calls meet it.
+    #[error(
+        "`{subagent}` has failed again after {limit} further tries in a row (the limit `max_failures`)"
+    )]
+    MaxFailures {
+        /// The subagent's name.
+        subagent: String,
+        /// The limit.
+        limit: usize,
+    },
 }

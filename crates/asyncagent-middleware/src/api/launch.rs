@@ -7,6 +7,8 @@ use asyncagent_core::{
     Status, TaskRecord, TaskRef, ThreadId, Unanswered, Uuid, clock, mend, new_id,
 };
 use futures::future::{join_all, try_join_all};
+use serde::Serialize;
+use serde_json::{Value, json};
 
 use super::{Limit, Subagent, TaskError, TaskManager};
 use crate::{
@@ -21,6 +23,7 @@ use crate::{
 pub struct NewTask {
     subagent: String,
     description: String,
+    input: Option<Result<Value, String>>,
     key: Option<String>,
     has_parent: bool,
 }
@@ -31,9 +34,16 @@ impl NewTask {
         Self {
             subagent: subagent.into(),
             description: description.into(),
+            input: None,
             key: None,
             has_parent: true,
         }
+    }
+
+    /// Gives it a struct or a JSON object beside its description. In-process that is the graph's
+    /// `run.input()`, and on a LangGraph server its input keys.
+    pub fn with_input(self, input: impl Serialize) -> Self {
+        Self { input: Some(serde_json::to_value(input).map_err(|error| error.to_string())), ..self }
     }
 
     /// Makes a repeat harmless, even after a crash that lost the conversation's last changes: in
@@ -51,11 +61,15 @@ impl NewTask {
 
 /// A launch with its ids.
 pub struct Plan<'a> {
-    subagent: &'a Subagent,
+    pub subagent: &'a Subagent,
     description: &'a str,
     key: Uuid,
     thread_id: ThreadId,
     has_parent: bool,
+    pub input: JsonMap,
+    /// What a task that starts over had been told after its description.
+    pub follow_ups: Vec<Arc<str>>,
+    pub failures_before: usize,
 }
 
 impl<'a> Plan<'a> {
@@ -66,6 +80,9 @@ impl<'a> Plan<'a> {
             key,
             thread_id: derive(key, b"thread").into(),
             has_parent: true,
+            input: JsonMap::new(),
+            follow_ups: Vec::new(),
+            failures_before: 0,
         }
     }
 
@@ -73,6 +90,7 @@ impl<'a> Plan<'a> {
     fn record(&self, task: Option<TaskRef>) -> TaskRecord {
         let (spec, now) = (&self.subagent.spec, clock::now());
         let mut run = RunRecord::new(0, self.key, now);
+        run.failures_before = self.failures_before;
         let (task_id, thread_id) = match task {
             Some(task) => {
                 (run.run_id, run.status) = (Some(task.run_id), Status::Running);
@@ -87,9 +105,13 @@ impl<'a> Plan<'a> {
             agent_name: spec.name.as_str().into(),
             graph_id: spec.graph_id.as_str().into(),
             description: self.description.into(),
+            input: (!self.input.is_empty()).then(|| json!(self.input).to_string().into()),
             location: self.subagent.location.clone(),
+            is_adopted: false,
         };
-        TaskRecord::new(origin, run)
+        let mut record = TaskRecord::new(origin, run);
+        record.inherit(&self.follow_ups);
+        record
     }
 }
 
@@ -107,16 +129,25 @@ impl TaskManager<'_> {
             &task.description,
             key.unwrap_or_else(new_id),
         );
-        let plan = Plan { has_parent: task.has_parent, ..plan };
-        if key.is_some() {
-            match self.find_launch(&plan).await {
+        let input = plan.subagent.accept(task.input.transpose().map_err(TaskError::BadInput)?)?;
+        self.launch_once(&Plan { has_parent: task.has_parent, input, ..plan }, key.is_some()).await
+    }
+
+    /// Launches, unless `may_have_run` and an earlier try turns out to have.
+    pub(super) async fn launch_once(
+        &self,
+        plan: &Plan<'_>,
+        may_have_run: bool,
+    ) -> Result<TaskView, TaskError> {
+        if may_have_run {
+            match self.find_launch(plan).await {
                 Ok(Some(view)) => return Ok(view),
                 // Such a client is given the key, and may know it.
                 Ok(None) | Err(ClientError::Unsupported(_)) => {}
                 Err(error) => return Err(error.into()),
             }
         }
-        self.launch(&plan).await
+        self.launch(plan).await
     }
 
     /// Takes up a task that is on this subagent's server already, whoever started it.
@@ -152,7 +183,7 @@ impl TaskManager<'_> {
             .map_or(Ok(()), |error| Err(error.into()))
     }
 
-    fn subagent(&self, name: &str) -> Result<&Subagent, TaskError> {
+    pub(super) fn subagent(&self, name: &str) -> Result<&Subagent, TaskError> {
         self.supervisor.subagents.named(name).ok_or_else(|| TaskError::NoSubagent(name.into()))
     }
 
@@ -160,7 +191,8 @@ impl TaskManager<'_> {
         let entry: Entry = within(LOOK_LIMIT, subagent.deployment.0.client.entry(id)).await?;
         let key = Machine::key_of(&entry.task.run_id);
         let record = Plan::new(subagent, entry.description(), key).record(Some(entry.task.clone()));
-        let origin = Origin { graph_id: entry.graph_id.into(), ..(*record).clone() };
+        let origin =
+            Origin { graph_id: entry.graph_id.into(), is_adopted: true, ..(*record).clone() };
         self.follow(&TaskRecord::new(origin, record.runs()[0].clone()));
         Ok(())
     }
@@ -216,7 +248,7 @@ impl TaskManager<'_> {
             Mode::Isolated => Vec::new(),
             Mode::Fork => mend(conversation.messages.iter().cloned(), Unanswered::Forked),
         };
-        messages.push(Message::human(plan.description));
+        messages.push(Message::human(plan.description).with_input(plan.input.clone()));
         let machine = || {
             (
                 Machine::new(plan.record(None), Some(subagent.spec.clone())),
@@ -231,9 +263,11 @@ impl TaskManager<'_> {
             (launch.metadata, launch.max_tasks) =
                 (lineage.to_metadata(&subagent.spec.name), Some(self.supervisor.max_tasks));
         }
+        launch = launch.described();
+        launch.run.messages.extend(plan.follow_ups.iter().map(|text| Message::human(&**text)));
         task.handle(Event::Order {
             key: *key,
-            order: Order::Launch(launch.described().into()),
+            order: Order::Launch(launch.into()),
             in_doubt: false,
         });
         Ok(self.launched(&task).await?)

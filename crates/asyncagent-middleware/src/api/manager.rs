@@ -68,12 +68,13 @@ impl<'a> TaskManager<'a> {
         views
     }
 
-    /// Keeps what is known of a task's outcomes from the model. Its result stays readable.
+    /// Keeps what is known of a task's outcomes and notes from the model. Its result stays readable.
     ///
     /// A program with no model calls this for each task that it is done with, which frees the
     /// task's memory.
     pub async fn dismiss(&self, task_id: &str) -> Result<(), TaskError> {
         let (task, mut view) = self.inspect(&self.known(task_id)?, None).await;
+        view.tell_notes(&mut { usize::MAX });
         view.tell(|_| true);
         task.hand_over(&self.noted(view).record, false);
         Ok(())

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use asyncagent_core::{ClientError, Message, Status, TaskRecord, UpdateStrategy, Uuid, new_id};
+use asyncagent_core::{ClientError, Status, TaskRecord, UpdateStrategy, Uuid, new_id};
 use futures::future::join_all;
 use serde_json::Value;
 use tokio::time::timeout;
@@ -10,22 +10,34 @@ use tokio::time::timeout;
 use super::{TaskError, TaskManager};
 use crate::{
     driver::{Task, TaskView},
-    machine::{Event, Machine, Order, STOP_LIMIT},
+    machine::{Event, Machine, Order, STOP_LIMIT, follow_up},
 };
 
 /// New instructions for a task. Any string converts into one.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Instruction {
-    text: String,
+    /// Empty for a retry.
+    pub(crate) text: String,
     key: Option<String>,
-    strategy: Option<UpdateStrategy>,
+    pub(crate) strategy: Option<UpdateStrategy>,
+    pub(crate) failures_before: usize,
+}
+
+/// What became of an instruction.
+pub enum Sent {
+    /// Its server has it, or it waits for its turn.
+    Taken,
+    /// It was the answer to the task's question.
+    Answered,
+    /// It is kept until this error has passed.
+    HeldUp(ClientError),
 }
 
 impl Instruction {
     /// What to tell the task.
     pub fn new(text: impl Into<String>) -> Self {
-        Self { text: text.into(), key: None, strategy: None }
+        Self { text: text.into(), key: None, strategy: None, failures_before: 0 }
     }
 
     /// Makes a repeat harmless: a task takes one instruction for each key.
@@ -36,6 +48,11 @@ impl Instruction {
     /// What to do about a run that is still going, in place of the subagent's `update_strategy`.
     pub fn with_strategy(self, strategy: UpdateStrategy) -> Self {
         Self { strategy: Some(strategy), ..self }
+    }
+
+    pub(crate) fn strategy_for(&self, task: &Task) -> UpdateStrategy {
+        let usual = || task.read(|machine| Some(machine.spec()?.update_strategy));
+        self.strategy.or_else(usual).unwrap_or_default()
     }
 }
 
@@ -48,6 +65,7 @@ impl<T: Into<String>> From<T> for Instruction {
 impl TaskManager<'_> {
     /// Gives a task new instructions, whether it is running or finished. If its turn hasn't come,
     /// or a remote server is out of reach, they are kept in its record and sent once.
+    /// If the task has asked its supervisor a question that the model has heard, they answer that.
     pub async fn update(
         &self,
         task_id: &str,
@@ -67,13 +85,13 @@ impl TaskManager<'_> {
             None => Ok(false),
         };
         match has_landed {
-            Ok(true) => {}
+            Ok(true) => key.into_iter().for_each(|key| self.keep(&record, key, &instruction)),
             Ok(false) | Err(ClientError::Unsupported(_)) => {
                 drop(self.instruct(&record, key.unwrap_or_else(new_id), &instruction, false).await?)
             }
             Err(error) => return Err(error.into()),
         }
-        Ok(self.noted(task.view(Some(&record))))
+        Ok(self.view_of(&record))
     }
 
     /// Stops a task and waits up to five seconds to see that. Follow-ups that it hasn't begun never
@@ -85,6 +103,9 @@ impl TaskManager<'_> {
 
     /// Gives a person's answer to the question with this id, which [`TaskView::question`] shows.
     /// It never reaches another question, so a repeat is refused.
+    ///
+    /// An approval takes words, a [`Decision`](asyncagent_core::Decision) or a list with one for
+    /// each call. Any other question takes any JSON.
     pub async fn answer(
         &self,
         task_id: &str,
@@ -93,19 +114,47 @@ impl TaskManager<'_> {
     ) -> Result<TaskView, TaskError> {
         let (record, answer) = (self.known(task_id)?, answer.into());
         let (task, view) = self.inspect(&record, None).await;
-        match (view.question(), &view.stale) {
-            (Some(open), _) if open.id == question_id => {}
+        let answer = match (view.question(), &view.stale) {
+            (Some(open), _) if open.id == question_id => {
+                open.accept(answer).map_err(TaskError::BadAnswer)?
+            }
             (_, Some(why)) => return Err(ClientError::Unreachable(why.clone()).into()),
             (Some(open), None) => return Err(TaskError::OtherQuestion(open.clone().into())),
             (None, None) => return Err(TaskError::NotWaiting(view.status().clone())),
-        }
-        let key = new_id();
+        };
+        self.send_answer(&task, &view.record, new_id(), answer).await?;
+        Ok(self.view_of(&record))
+    }
+
+    /// To the question of the record's latest run.
+    async fn send_answer(
+        &self,
+        task: &Arc<Task>,
+        record: &TaskRecord,
+        key: Uuid,
+        answer: Value,
+    ) -> Result<(), ClientError> {
         let request = self
             .with_context(task.read(|machine| machine.request(key, Vec::new())), &record.location);
-        let order = Order::Answer(request.into(), answer, view.record.latest().key);
+        let order = Order::Answer(request.into(), answer, record.latest().key);
         task.handle(Event::Order { key, order, in_doubt: false });
-        task.until(|machine| machine.first_try(key)).await?;
-        Ok(self.noted(task.view(Some(&record))))
+        task.until(|machine| machine.first_try(key)).await.map(drop)
+    }
+
+    /// A task with all that has been noted of it.
+    pub(crate) fn view_of(&self, record: &TaskRecord) -> TaskView {
+        let noted = self.record(record.task_id.as_str());
+        self.noted(self.task(record).view(Some(noted.as_ref().unwrap_or(record))))
+    }
+
+    /// Notes what the record keeps of the instruction that made the run with this key.
+    pub(crate) fn keep(&self, record: &TaskRecord, key: Uuid, instruction: &Instruction) {
+        let mut record = self.view_of(record).record;
+        if !instruction.text.is_empty() {
+            record.remember(key, &instruction.text);
+        }
+        record.edit(key, |run| run.failures_before = instruction.failures_before);
+        self.note(&record);
     }
 
     /// Whether an earlier try of one of these follow-ups was taken or kept. If so, the first such
@@ -134,29 +183,37 @@ impl TaskManager<'_> {
         Ok(false)
     }
 
-    /// Orders a follow-up. If it is kept for later, this gives the error that held it up, if any.
+    /// Orders a follow-up, or answers the question that the task has put to the model.
     pub(crate) async fn instruct(
         &self,
         record: &TaskRecord,
         key: Uuid,
         instruction: &Instruction,
         in_doubt: bool,
-    ) -> Result<Option<ClientError>, TaskError> {
+    ) -> Result<Sent, TaskError> {
         let task = self.task(record);
+        if !in_doubt && *record.status() == Status::Waiting {
+            let (_, view) = self.inspect(record, None).await;
+            if view.question_put_to_the_model().is_some() {
+                self.send_answer(&task, &view.record, key, instruction.text.as_str().into())
+                    .await?;
+                self.keep(record, key, instruction);
+                return Ok(Sent::Answered);
+            }
+        }
         let spec =
             task.read(|machine| machine.spec().cloned()).filter(|_| !record.is_live() && !in_doubt);
         let _admitted = match &spec {
             Some(spec) => Some(self.admit(spec).await?),
             None => None,
         };
-        let mut request =
-            task.read(|machine| machine.request(key, vec![Message::human(&*instruction.text)]));
-        request.strategy = instruction.strategy.unwrap_or(request.strategy);
+        let mut request = task.read(|machine| machine.request(key, follow_up(&instruction.text)));
+        request.strategy = instruction.strategy_for(&task);
         let order = Order::FollowUp(self.with_context(request, &record.location).into());
         task.handle(Event::Order { key, order, in_doubt });
         let outcome = task.until(|machine| machine.first_try(key)).await;
-        self.noted(task.view(Some(record)));
-        Ok(outcome?)
+        self.keep(record, key, instruction);
+        Ok(outcome?.map_or(Sent::Taken, Sent::HeldUp))
     }
 
     /// The task after a cancel, and why its stop is unconfirmed, if it is.

@@ -3,17 +3,66 @@
 use std::{collections::HashMap, sync::Arc};
 
 use asyncagent_core::{
-    AsyncSubAgent, Client, ClientError, Launch, Location, Observation, RunId, RunRequest,
+    AsyncSubAgent, Client, ClientError, JsonMap, Launch, Location, Observation, RunId, RunRequest,
     SpecError, TaskRecord, TaskRef, async_trait,
 };
 use parking_lot::Mutex;
+use serde_json::Value;
 
+use super::TaskError;
 use crate::driver::{Deployment, Link};
 
 pub struct Subagent {
     pub spec: Arc<AsyncSubAgent>,
     pub location: Location,
     pub deployment: Arc<Deployment>,
+    #[cfg(feature = "schemas")]
+    input_schema: Option<asyncagent_core::Schema>,
+}
+
+impl Subagent {
+    #[cfg(feature = "schemas")]
+    fn new(
+        spec: AsyncSubAgent,
+        location: Location,
+        deployment: Arc<Deployment>,
+    ) -> Result<Self, SpecError> {
+        let input_schema = spec.input_schema.clone().map(asyncagent_core::Schema::new).transpose();
+        let input_schema =
+            input_schema.map_err(|error| spec.invalid("input_schema", error.to_string()))?;
+        Ok(Self { spec: spec.into(), location, deployment, input_schema })
+    }
+
+    #[cfg(not(feature = "schemas"))]
+    fn new(
+        spec: AsyncSubAgent,
+        location: Location,
+        deployment: Arc<Deployment>,
+    ) -> Result<Self, SpecError> {
+        match spec.input_schema {
+            Some(_) => Err(spec.invalid(
+                "input_schema",
+                "this build can't check input: turn on the feature `schemas`",
+            )),
+            None => Ok(Self { spec: spec.into(), location, deployment }),
+        }
+    }
+
+    /// A launch's input as the keys of a graph's input. None is checked as an empty object.
+    pub fn accept(&self, input: Option<Value>) -> Result<JsonMap, TaskError> {
+        let input = input.unwrap_or_else(|| JsonMap::new().into());
+        #[cfg(feature = "schemas")]
+        if let Some(Err(faults)) = self.input_schema.as_ref().map(|schema| schema.check(&input)) {
+            return Err(TaskError::BadInput(faults.to_string()));
+        }
+        match input {
+            Value::Object(keys) if !keys.contains_key("messages") => Ok(keys),
+            Value::Object(_) => Err(TaskError::BadInput(
+                "it can't have the key `messages`, which the description goes in".into(),
+            )),
+            _ => Err(TaskError::BadInput("it must be an object".into())),
+        }
+    }
 }
 
 pub struct Subagents {
@@ -54,7 +103,7 @@ impl Subagents {
                 }
             };
             deployment.0.client.accepts(&spec)?;
-            this.all.push(Subagent { spec: Arc::new(spec), location, deployment });
+            this.all.push(Subagent::new(spec, location, deployment)?);
         }
         Ok(this)
     }

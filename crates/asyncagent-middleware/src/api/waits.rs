@@ -2,12 +2,13 @@
 
 use std::{slice, sync::Arc, time::Duration};
 
-use asyncagent_core::{ClientError, Content, Status, TaskRecord, clock};
+use asyncagent_core::{ClientError, Content, Observation, Status, TaskRecord, clock};
 use futures::{StreamExt, stream::FuturesUnordered};
+use serde::de::DeserializeOwned;
 
 use super::{TaskError, TaskManager};
 use crate::{
-    driver::{LOOK_LIMIT, Task, TaskView, look},
+    driver::{LOOK_LIMIT, Task, TaskView, look, notes, within},
     machine::{Event, Machine},
 };
 
@@ -34,17 +35,61 @@ impl TaskManager<'_> {
     }
 
     /// Waits for a task's whole result. It can be read again for as long as its server keeps it.
+    /// One that is only data is that data's JSON.
     pub async fn result(&self, task_id: &str) -> Result<Content, TaskError> {
+        Ok(self.success(task_id).await?.result_or_data().unwrap_or_default())
+    }
+
+    /// Like [`result`](Self::result), for its data as a `T`.
+    pub async fn data<T: DeserializeOwned>(&self, task_id: &str) -> Result<T, TaskError> {
+        let data = self.success(task_id).await?.data;
+        let data = data.ok_or_else(|| TaskError::BadData("the task gave none".into()))?;
+        T::deserialize(&*data).map_err(|error| TaskError::BadData(error.to_string()))
+    }
+
+    /// The notes of the runs that a task's record has, whether or not the model has heard them.
+    pub async fn notes(&self, task_id: &str) -> Result<Vec<String>, TaskError> {
+        let record = self.check(task_id).await?.record;
+        let (task, mut all) = (self.task(&record), Vec::new());
+        for (run, run_id) in
+            record.runs().iter().filter_map(|run| Some((run, run.run_id.as_ref()?)))
+        {
+            all.extend(
+                within(
+                    LOOK_LIMIT,
+                    notes(&*task.link.client, &record.reference(run_id), 0..run.notes),
+                )
+                .await?,
+            );
+        }
+        Ok(all)
+    }
+
+    async fn success(&self, task_id: &str) -> Result<Observation, TaskError> {
         let view = self.wait(task_id).await?;
         if let Some(question) = view.question() {
             return Err(TaskError::Waiting(question.clone().into()));
         }
-        let (result, error) = view.seen.map(|seen| (seen.result, seen.error)).unwrap_or_default();
-        match (view.record.status(), result, error) {
-            (Status::Success, None, Some(lost)) => Err(ClientError::BadReply(lost).into()),
-            (Status::Success, result, _) => Ok(result.unwrap_or_default()),
-            (status, _, error) => Err(TaskError::Failed { status: status.clone(), error }),
+        let status = view.record.status().clone();
+        match view.seen.unwrap_or_else(|| Observation::new(status.clone())) {
+            seen if status != Status::Success => {
+                Err(TaskError::Failed { status, error: seen.error })
+            }
+            Observation { result: None, data: None, error: Some(lost), .. } => {
+                Err(ClientError::BadReply(lost).into())
+            }
+            seen => Ok(seen),
         }
+    }
+
+    /// Resolves once the task has a note or a question for the model.
+    pub(crate) async fn called_by(&self, record: &TaskRecord) {
+        let calls = |machine: &Machine| {
+            let may_call =
+                machine.notes().next().is_some() || *machine.record().status() == Status::Waiting;
+            (may_call && TaskView::new(machine, Some(record)).calls_on_the_model()).then_some(())
+        };
+        self.task(record).until(calls).await;
     }
 
     pub(crate) async fn outcome(&self, record: &TaskRecord) -> TaskView {

@@ -1,8 +1,8 @@
 //! Asking servers about many tasks at once.
 
-use std::{sync::Arc, time::Duration};
+use std::{ops::Range, sync::Arc, time::Duration};
 
-use asyncagent_core::{ClientError, check_each};
+use asyncagent_core::{Client, ClientError, Observation, TaskRef, check_each};
 use futures::{FutureExt, StreamExt, future::join_all, stream};
 use tokio::time::{Instant, timeout_at};
 
@@ -25,6 +25,24 @@ pub async fn look(tasks: &[Arc<Task>], with_progress: bool, limit: Duration) {
 struct Unanswered<'a> {
     probes: Vec<Option<(&'a Arc<Task>, Probe)>>,
     limit: Duration,
+}
+
+impl<'a> Unanswered<'a> {
+    /// Gives a probe its answer. Returns its task, if that has revealed a run to look at.
+    fn answer(
+        &mut self,
+        place: usize,
+        answer: Result<Observation, ClientError>,
+        notes: Vec<String>,
+    ) -> Option<&'a Arc<Task>> {
+        let (task, probe) = self.probes.get_mut(place)?.take()?;
+        if !notes.is_empty() {
+            task.handle(Event::Notes(&probe, notes));
+        }
+        let revealed_a_run = answer.as_ref().is_ok_and(|seen| seen.next_run.is_some());
+        task.handle(Event::Seen(&probe, answer));
+        (revealed_a_run && task.read(|machine| machine.wants_look())).then_some(task)
+    }
 }
 
 impl Drop for Unanswered<'_> {
@@ -61,17 +79,52 @@ async fn on_one_server(mut tasks: Vec<&Arc<Task>>, with_progress: bool, limit: D
             if rough.is_empty() { stream::empty().boxed() } else { link.client.check_batch(rough) };
         let together = together.map(|(place, answer)| (exact.len() + place, answer));
         let mut answers = stream::select(one_by_one, together);
+        let mut with_notes = Vec::new();
         // Each answer counts as it comes, so that a slow one costs only itself.
         while let Ok(Some((place, answer))) = timeout_at(deadline, answers.next()).await {
-            let Some((task, probe)) = unanswered.probes.get_mut(place).and_then(Option::take)
-            else {
-                continue;
-            };
-            let revealed_a_run = answer.as_ref().is_ok_and(|seen| seen.next_run.is_some());
-            task.handle(Event::Seen(&probe, answer));
-            if revealed_a_run && task.read(|machine| machine.wants_look()) {
-                tasks.push(task);
+            let known = unanswered
+                .probes
+                .get(place)
+                .and_then(Option::as_ref)
+                .map(|(_, probe)| probe.notes_from);
+            match (answer, known) {
+                (Ok(seen), Some(known)) if seen.notes > known => {
+                    with_notes.push((place, known, seen))
+                }
+                (answer, _) => tasks.extend(unanswered.answer(place, answer, Vec::new())),
             }
         }
+        if with_notes.is_empty() {
+            continue;
+        }
+
+        let (client, runs) = (&*link.client, &runs);
+        let fetch = |(place, known, seen): (usize, usize, Observation)| async move {
+            (place, notes(client, &runs[place], known..seen.notes).await, seen)
+        };
+        let mut answers = check_each(with_notes.into_iter().map(fetch).collect());
+        while let Ok(Some((_, (place, notes, seen)))) = timeout_at(deadline, answers.next()).await {
+            tasks.extend(match notes {
+                Ok(notes) => unanswered.answer(place, Ok(seen), notes),
+                Err(error) => unanswered.answer(place, Err(error), Vec::new()),
+            });
+        }
     }
+}
+
+/// At least those of a run's notes whose numbers are in the range.
+pub async fn notes(
+    client: &dyn Client,
+    run: &TaskRef,
+    range: Range<usize>,
+) -> Result<Vec<String>, ClientError> {
+    let mut notes = Vec::new();
+    while notes.len() < range.len() {
+        let more = client.notes(run, range.start + notes.len()).await?;
+        if more.is_empty() {
+            return Err(ClientError::BadReply("it lacks notes that the run has sent".into()));
+        }
+        notes.extend(more);
+    }
+    Ok(notes)
 }

@@ -8,7 +8,10 @@ use parking_lot::Mutex;
 use tokio::{sync::Notify, time::timeout};
 
 use super::{Board, CALL_LIMIT, LOOK_LIMIT, Link, TaskView, look, within};
-use crate::machine::{Event, Machine, Order, Reply, Request};
+use crate::{
+    machine::{Event, Machine, Order, Reply, Request},
+    outcome::Pages,
+};
 
 pub struct Task {
     /// The key of its launch, which names it before it has an id.
@@ -29,8 +32,19 @@ pub(super) struct State {
     pub timer: Option<Timestamp>,
     /// Whether a reader is part of the way through its result.
     pub is_being_read: bool,
+    /// The file that it is part of the way through.
+    pub open_file: Option<OpenFile>,
     /// How often the watcher has swept since a conversation last asked about it.
     pub idle_sweeps: u32,
+}
+
+/// A text file of a result, which is fetched once for all its pages.
+#[derive(Clone)]
+pub struct OpenFile {
+    pub run: Uuid,
+    /// As the reader spelled it.
+    pub name: String,
+    pub pages: Arc<Pages>,
 }
 
 impl State {
@@ -63,6 +77,7 @@ impl Task {
             kept_as: None,
             timer: None,
             is_being_read: false,
+            open_file: None,
             idle_sweeps: 0,
         };
         Self { key, link, board, state: state.into(), changed: Notify::new() }
@@ -106,8 +121,21 @@ impl Task {
     /// Notes the record that the host is being handed, whose news needn't be announced again.
     pub fn hand_over(self: &Arc<Self>, record: &TaskRecord, is_being_read: bool) {
         self.update(|state, _| {
-            (state.handed, state.is_being_read) = (Some(record.clone()), is_being_read)
+            (state.handed, state.is_being_read) = (Some(record.clone()), is_being_read);
+            // One notice may not have had room for all its notes.
+            if state.machine.notes().next().is_some() && self.board.is_followed() {
+                self.board.flag(self, state.has_news());
+            }
         });
+    }
+
+    pub fn open_file(&self) -> Option<OpenFile> {
+        self.state.lock().open_file.clone()
+    }
+
+    /// Keeps a file, and the task with it, for a reader that will want its next page.
+    pub fn keep_open(self: &Arc<Self>, file: Option<OpenFile>) {
+        self.update(|state, _| (state.is_being_read, state.open_file) = (file.is_some(), file));
     }
 
     pub fn handle(self: &Arc<Self>, event: Event<'_>) {
@@ -163,6 +191,9 @@ impl Task {
                 let send = async {
                     match (order, before) {
                         (Order::Launch(launch), _) => client.start(*launch).await,
+                        (Order::FollowUp(run), Some(task)) if run.messages.is_empty() => {
+                            Ok(task.with_run(client.retry(&task, *run).await?))
+                        }
                         (Order::FollowUp(run), Some(task)) => {
                             Ok(task.with_run(client.update(&task, *run).await?))
                         }

@@ -4,7 +4,10 @@ use std::sync::Arc;
 
 use asyncagent_core::{Observation, Question, RunRecord, Status, TaskId, TaskRecord, Usage, Uuid};
 
-use crate::{machine::Machine, outcome::Seen};
+use crate::{machine::Machine, notes::Notes, outcome::Seen};
+
+/// What a note takes in a notice, besides its text.
+const NOTE_OVERHEAD: usize = 24;
 
 /// A task, as far as it is known.
 #[derive(Clone, Debug)]
@@ -18,6 +21,7 @@ pub struct TaskView {
     /// Why its server can't be reached, if it can't.
     pub stale: Option<String>,
     runs: Vec<(Uuid, Arc<Seen>)>,
+    notes: Vec<(Uuid, Notes)>,
 }
 
 impl TaskView {
@@ -27,13 +31,14 @@ impl TaskView {
         saved.into_iter().for_each(|saved| record.merge(saved));
         let mut view = Self::of(record);
         view.runs = machine.seen().map(|(key, seen)| (key, seen.clone())).collect();
+        view.notes = machine.notes().map(|(key, notes)| (key, notes.clone())).collect();
         view.seen = view.seen_of(view.record.latest()).map(|seen| seen.observation.clone());
         view.stale = machine.stale().map(|(_, why)| why.clone());
         view
     }
 
     pub(crate) fn of(record: TaskRecord) -> Self {
-        Self { record, seen: None, stale: None, runs: Vec::new() }
+        Self { record, seen: None, stale: None, runs: Vec::new(), notes: Vec::new() }
     }
 
     /// Its id.
@@ -46,15 +51,56 @@ impl TaskView {
         self.record.status()
     }
 
-    /// What it asks a person, if it is waiting. An answer names this question's id.
+    /// What it asks, if it is waiting. An answer names this question's id.
     pub fn question(&self) -> Option<&Question> {
         self.seen.as_ref()?.question.as_ref().filter(|_| *self.status() == Status::Waiting)
     }
 
-    /// The tokens that its latest run has taken.
+    /// The tokens that it has taken, in all its runs and with its own tasks.
     pub fn usage(&self) -> Usage {
         let seen = self.seen.as_ref().map(|seen| seen.usage).unwrap_or_default();
-        seen.max(self.record.latest().usage)
+        seen.max(self.record.usage())
+    }
+
+    /// Whether a run of its is at work and reads its inbox. If not, a steer waits for that run's end.
+    pub fn takes_steers(&self) -> bool {
+        self.runs.iter().any(|(_, seen)| seen.progress.takes_steers)
+    }
+
+    /// Its open question, if that is for the supervisor's model and the model has been told of it.
+    pub(crate) fn question_put_to_the_model(&self) -> Option<&Question> {
+        self.question()
+            .filter(|it| it.is_for_supervisor() && has_heard(self.record.latest(), &it.id))
+    }
+
+    /// Whether it has sent a note or a question that the model could act on while others work.
+    pub(crate) fn calls_on_the_model(&self) -> bool {
+        let asks = self.question().is_some_and(Question::is_for_supervisor);
+        self.has_notes() || asks && self.question_put_to_the_model().is_none()
+    }
+
+    fn unheard_notes(&self) -> impl Iterator<Item = (Uuid, &Arc<str>)> {
+        self.notes.iter().flat_map(|(key, notes)| {
+            let heard = self.record.run(*key).map_or(usize::MAX, |run| run.reported_notes);
+            notes.after(heard).map(|text| (*key, text))
+        })
+    }
+
+    pub(crate) fn has_notes(&self) -> bool {
+        self.unheard_notes().next().is_some()
+    }
+
+    /// Takes notes in order until `room` bytes are spent, and notes that the model is told of them.
+    pub(crate) fn tell_notes(&mut self, room: &mut usize) -> Vec<Arc<str>> {
+        let fits = |(_, text): &(Uuid, &Arc<str>)| {
+            let has_room = *room > 0;
+            *room = room.saturating_sub(text.len() + NOTE_OVERHEAD);
+            has_room
+        };
+        let told: Vec<_> =
+            self.unheard_notes().take_while(fits).map(|(key, text)| (key, text.clone())).collect();
+        told.iter().for_each(|(key, _)| self.record.edit(*key, |run| run.reported_notes += 1));
+        told.into_iter().map(|(_, text)| text).collect()
     }
 
     pub(crate) fn seen_of(&self, run: &RunRecord) -> Option<&Arc<Seen>> {
@@ -72,7 +118,7 @@ impl TaskView {
             .runs
             .iter()
             .filter_map(|(key, _)| self.record.run(*key))
-            .filter(|run| run.is_open());
+            .filter(|run| run.owes_outcome());
         open.filter_map(|run| {
             let seen = self.outcome(run)?;
             // A question with a follow-up behind it is about to be dropped, and is told as that.
@@ -83,7 +129,7 @@ impl TaskView {
     }
 
     pub(crate) fn has_news(&self) -> bool {
-        self.news().next().is_some()
+        self.has_notes() || self.news().next().is_some()
     }
 
     /// Notes that the model is being told of this run's outcome, if it has one.

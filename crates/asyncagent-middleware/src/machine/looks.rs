@@ -12,11 +12,15 @@ use crate::outcome::Seen;
 /// A proxy also says "not found" while its server is being replaced.
 const LOST_AFTER: Duration = Duration::from_secs(20);
 
+const LOST_NOTE: &str = "(The server no longer has this note.)";
+
 /// One look at one run, as planned before the request is sent.
 pub struct Probe {
     pub task: TaskRef,
     /// Whether it needs a check of its own. A batch may take a busy thread for this run at work.
     pub exact: bool,
+    /// How many of its notes needn't be fetched.
+    pub notes_from: usize,
     key: Uuid,
     number: u64,
     /// Whether a later run had been sent by then.
@@ -93,6 +97,7 @@ impl Machine {
             Some(Probe {
                 task: this.record.reference(saved.run_id.as_ref()?),
                 exact: with_progress || !saved.status.is_working() || followed && !is_remote,
+                notes_from: run.notes.end(),
                 key: run.key,
                 number: this.looks.planned,
                 followed,
@@ -126,6 +131,10 @@ impl Machine {
             }
         };
         self.looks.answered = probe.number;
+        if self.run(probe.key).is_some_and(|run| run.notes.end() < seen.notes) {
+            // Earlier notes have come to be needed since this look was planned.
+            return self.looks.want();
+        }
         // One run's answer doesn't make up for another's failure in the same look.
         if self.stale.take_if(|_| probe.number > self.looks.failed).is_some() {
             self.revision += 1;
@@ -135,6 +144,28 @@ impl Machine {
             true => self.close_unseen(probe.key, now),
             false => self.interpret(probe.key, seen, probe.cancelled, now),
         }
+    }
+
+    pub(super) fn take_notes(&mut self, probe: &Probe, texts: Vec<String>) {
+        let Some(run) = self.run_mut(probe.key) else { return };
+        run.notes.extend(probe.notes_from, texts.into_iter().map(Into::into));
+        let count = run.notes.end();
+        self.record.edit(probe.key, |run| run.notes = run.notes.max(count));
+        self.revision += 1;
+    }
+
+    /// The saved record says that the model has heard this many. Any that follow are fetched.
+    pub(super) fn hold_notes_from(&mut self, key: Uuid, heard: usize, now: Timestamp) {
+        let Some(run) = self.run_mut(key) else { return };
+        if run.notes.start_at(heard) {
+            return;
+        }
+        if run.phase == Phase::Ended {
+            self.runs.retain(|run| run.key != key);
+            self.resume(key, now);
+            self.run_mut(key).into_iter().for_each(|run| _ = run.notes.start_at(heard));
+        }
+        self.looks.want();
     }
 
     pub(super) fn go_stale(&mut self, why: &ClientError, now: Timestamp) {
@@ -205,13 +236,20 @@ impl Machine {
     /// Records what is now known of a run.
     pub(super) fn note(&mut self, key: Uuid, seen: Observation, now: Timestamp) {
         let has_ended = seen.status.is_terminal();
-        let mut is_news = false;
+        if seen.status == Status::Waiting {
+            self.step(key, Input::Asked);
+        }
+        let (mut is_news, mut notes) = (false, 0);
         self.record.edit(key, |run| {
+            notes = run.notes;
             is_news = run.status != seen.status;
             run.observe(seen.status.clone(), now);
             run.usage = if has_ended { run.usage.max(seen.usage) } else { run.usage };
         });
         let Some(run) = self.run_mut(key) else { return };
+        if let Some(lost @ 1..) = notes.checked_sub(run.notes.end()).filter(|_| has_ended) {
+            run.notes.extend(run.notes.end(), std::iter::repeat_n(LOST_NOTE.into(), lost));
+        }
         is_news |=
             run.seen.as_ref().and_then(|known| known.question.as_ref()) != seen.question.as_ref();
         if run.seen.as_ref().is_none_or(|known| known.observation != seen) {

@@ -19,7 +19,7 @@ use std::{sync::Arc, time::Duration};
 
 use asyncagent_core::{
     AsyncSubAgent, ClientError, Features, Launch, Message, Observation, RunId, RunRecord,
-    RunRequest, Status, TaskRecord, TaskRef, ThreadId, Timestamp, Uuid,
+    RunRequest, Status, TaskRecord, TaskRef, ThreadId, Timestamp, UpdateStrategy, Uuid,
 };
 use looks::Looks;
 pub use looks::Probe;
@@ -27,7 +27,7 @@ use phase::Input;
 pub use phase::Phase;
 use serde_json::Value;
 
-use crate::outcome::Seen;
+use crate::{notes::Notes, outcome::Seen};
 
 /// How long a stop may take to show.
 pub const STOP_LIMIT: Duration = Duration::from_secs(5);
@@ -36,6 +36,7 @@ pub const STOP_LIMIT: Duration = Duration::from_secs(5);
 #[derive(Clone)]
 pub enum Order {
     Launch(Box<Launch>),
+    /// With no messages, it is a retry.
     FollowUp(Box<RunRequest>),
     /// With the key of the run that asks.
     Answer(Box<RunRequest>, Value, Uuid),
@@ -62,6 +63,8 @@ pub enum Event<'a> {
     /// Another task of its conversation has the id that its server gave it.
     Renamed(TaskRef),
     Reply(Reply),
+    /// The notes that a probe's run has sent, from its `notes_from` on. They come before its answer.
+    Notes(&'a Probe, Vec<String>),
     Seen(&'a Probe, Result<Observation, ClientError>),
 }
 
@@ -88,8 +91,15 @@ struct Run {
     /// Kept while it may still have to be sent.
     order: Option<Order>,
     seen: Option<Arc<Seen>>,
+    notes: Notes,
     /// Why its last try failed.
     error: Option<ClientError>,
+}
+
+impl Run {
+    fn new(key: Uuid, phase: Phase, order: Option<Order>) -> Self {
+        Self { key, phase, order, seen: None, notes: Notes::starting_at(0), error: None }
+    }
 }
 
 /// Where the request to stop the task stands.
@@ -100,6 +110,17 @@ enum Stop {
     Saved,
     Due,
     Taken(Timestamp),
+}
+
+/// The messages of a follow-up with this text. A retry has none.
+pub fn follow_up(text: &str) -> Vec<Message> {
+    Vec::from_iter((!text.is_empty()).then(|| Message::human(text)))
+}
+
+fn queue_if_a_steer(request: &mut RunRequest) {
+    if request.strategy == UpdateStrategy::Steer {
+        request.strategy = UpdateStrategy::Enqueue;
+    }
 }
 
 pub struct Machine {
@@ -149,7 +170,7 @@ impl Machine {
                 self.runs.retain(|run| run.key != key || run.phase != Phase::Refused);
                 if !self.knows(key) || matches!(order, Order::Launch(_)) && self.runs.is_empty() {
                     let phase = if in_doubt { Phase::InDoubt } else { Phase::Queued };
-                    self.runs.push(Run { key, phase, order: Some(order), seen: None, error: None });
+                    self.runs.push(Run::new(key, phase, Some(order)));
                     self.looks.want_before_sending();
                     self.hurry();
                 }
@@ -167,6 +188,7 @@ impl Machine {
             Event::Found(key, run_id) => self.found(key, run_id, now),
             Event::Renamed(task) => self.rename(task),
             Event::Reply(reply) => self.take_reply(reply, now),
+            Event::Notes(probe, texts) => self.take_notes(probe, texts),
             Event::Seen(probe, answer) => self.observe(probe, answer, now),
         }
         self.reconcile(now);
@@ -192,6 +214,11 @@ impl Machine {
     /// What its server last said of each run.
     pub fn seen(&self) -> impl Iterator<Item = (Uuid, &Arc<Seen>)> {
         self.runs.iter().filter_map(|run| Some((run.key, run.seen.as_ref()?)))
+    }
+
+    /// The notes that it holds of each run.
+    pub fn notes(&self) -> impl Iterator<Item = (Uuid, &Notes)> {
+        self.runs.iter().filter(|run| !run.notes.is_empty()).map(|run| (run.key, &run.notes))
     }
 
     /// Whether this run has been ordered, and not refused.
@@ -231,13 +258,14 @@ impl Machine {
             || self.runs.iter().any(|run| run.phase.is_unconfirmed())
     }
 
-    /// A request for one of its runs, with its subagent's settings.
+    /// A request for one of its runs, with its subagent's settings. Only an instruction may steer.
     pub fn request(&self, key: Uuid, messages: Vec<Message>) -> RunRequest {
         let mut request = RunRequest::with_key(key, self.record.graph_id.clone(), messages);
         if let Some(spec) = &self.spec {
             (request.strategy, request.timeout) = (spec.update_strategy, spec.timeout);
             request.webhook.clone_from(&spec.webhook);
         }
+        queue_if_a_steer(&mut request);
         request
     }
 
@@ -342,6 +370,7 @@ impl Machine {
                 Some(_) if run.run_id.is_some() => self.step(run.key, Input::Accepted),
                 Some(_) => {}
             }
+            self.hold_notes_from(run.key, run.reported_notes, now);
         }
     }
 
@@ -358,11 +387,12 @@ impl Machine {
             (_, true) => Phase::Unread,
         };
         let order = saved.unsent.as_ref().map(|(strategy, text)| {
-            let mut request = self.request(key, vec![Message::human(&**text)]);
+            let mut request = self.request(key, follow_up(text));
             request.strategy = *strategy;
             Order::FollowUp(request.into())
         });
-        self.runs.push(Run { key, phase, order, seen: None, error: None });
+        self.runs
+            .push(Run { notes: Notes::starting_at(saved.notes), ..Run::new(key, phase, order) });
         self.sort_runs();
         self.looks.want_before_sending();
         // No server can be asked about a run that ended without reaching one.
@@ -383,6 +413,7 @@ impl Machine {
 
     fn text_of<'a>(&'a self, run: &'a RunRecord) -> &'a str {
         match &run.unsent {
+            Some((_, text)) if text.is_empty() => "a retry",
             Some((_, text)) => text,
             None if run.number == 0 => &self.record.description,
             None => "a follow-up",

@@ -51,6 +51,8 @@ pub enum Input {
     NoLookup,
     Cancel,
     Deadline,
+    /// It waits for an answer, and so was no longer at work at its deadline.
+    Asked,
     /// Another copy of the conversation saw it end.
     EndedElsewhere,
     End,
@@ -71,6 +73,7 @@ impl Phase {
             (Queued | Sending | InDoubt | Untraceable, Accepted) => Live,
             (Queued | Sending | InDoubt | Untraceable, Rejected) => Refused,
             (Live, Deadline) => Overdue,
+            (Overdue, Asked) => Live,
             (Live | Overdue, Cancel) => Stopping,
             (_, EndedElsewhere) => Unread,
             _ => self,

@@ -6,7 +6,7 @@ use asyncagent_core::{
     ClientError, Features, Observation, Status, Timestamp, UpdateStrategy, Uuid, clock,
 };
 
-use super::{Input, Machine, Order, Phase, Request, Run, STOP_LIMIT, Stop};
+use super::{Input, Machine, Order, Phase, Request, Run, STOP_LIMIT, Stop, queue_if_a_steer};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
@@ -111,7 +111,7 @@ impl Machine {
                 return Some(Request::Look);
             }
             let must_wait =
-                self.is_busy() && request.strategy == UpdateStrategy::Enqueue && !features.queue;
+                self.is_busy() && request.strategy != UpdateStrategy::Interrupt && !features.queue;
             if phase == Phase::Untraceable {
                 return self.judge_untraceable(key, must_wait, features, now);
             }
@@ -126,7 +126,7 @@ impl Machine {
         }
         let run = self.run_mut(key)?;
         // A launch can hold a whole conversation, and is never sent again.
-        let order =
+        let mut order =
             run.order.take_if(|order| matches!(order, Order::Launch(_))).or(run.order.clone())?;
         if before.is_none() && !matches!(order, Order::Launch(_)) {
             self.fail(
@@ -135,6 +135,11 @@ impl Machine {
                 now,
             );
             return self.next_order(now);
+        }
+        if let Order::FollowUp(request) = &mut order
+            && self.features.is_some_and(|features| !features.steers)
+        {
+            queue_if_a_steer(request);
         }
         self.step(key, Input::Send);
         Some(Request::Send(key, order, before))

@@ -132,13 +132,7 @@ impl Machine {
             run.observe(status, now);
         });
         if self.run(key).is_none() {
-            self.runs.push(Run {
-                key,
-                phase: Phase::InDoubt,
-                order: None,
-                seen: None,
-                error: None,
-            });
+            self.runs.push(Run::new(key, Phase::InDoubt, None));
         }
         self.sort_runs();
         self.step(key, Input::Accepted);
@@ -205,7 +199,9 @@ impl Machine {
                 thread_id: task.thread_id,
                 ..(*self.record).clone()
             };
+            let inherited = self.record.follow_ups().unwrap_or_default();
             self.record = TaskRecord::new(origin, self.record.runs()[0].clone());
+            self.record.inherit(&inherited);
             self.looks.want();
         }
     }
@@ -225,7 +221,7 @@ impl Machine {
         };
         let (is_answer, queues) = match self.run(key).and_then(|run| run.order.as_ref()) {
             Some(Order::FollowUp(request)) => {
-                (false, request.strategy == UpdateStrategy::Enqueue && self.is_busy())
+                (false, request.strategy != UpdateStrategy::Interrupt && self.is_busy())
             }
             _ => (true, false),
         };

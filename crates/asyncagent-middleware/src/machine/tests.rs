@@ -37,6 +37,8 @@ impl Rig {
             agent_name: "worker".into(),
             graph_id: "worker".into(),
             description: "work".into(),
+            input: None,
+            is_adopted: false,
             location: Location::Remote {
                 url: "http://server".into(),
                 protocol: Default::default(),

@@ -52,6 +52,20 @@ impl<'a> Args<'a> {
             .ok_or_else(|| Failure::new(format!("`{name}` must be one of: {}.", words.join(", "))))
     }
 
+    /// JSON, which some models send as text.
+    pub fn json(&self, name: &str) -> Option<Value> {
+        let value = self.get(&[name])?;
+        let parsed = value.as_str().and_then(|text| serde_json::from_str(text).ok());
+        Some(parsed.unwrap_or_else(|| value.clone()))
+    }
+
+    pub fn flag(&self, name: &str) -> Result<bool, Failure> {
+        match self.get(&[name]) {
+            Some(Value::Bool(flag)) => Ok(*flag),
+            _ => Ok(self.choice(name, &["true", "false"])? == Some("true")),
+        }
+    }
+
     pub fn number(&self, name: &str) -> Result<Option<f64>, Failure> {
         let Some(value) = self.get(&[name]) else { return Ok(None) };
         let number = value.as_f64().or_else(|| value.as_str()?.trim().parse().ok());

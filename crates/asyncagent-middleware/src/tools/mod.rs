@@ -4,7 +4,9 @@
 mod args;
 mod cancel;
 mod check;
+mod failures;
 mod list;
+mod markup;
 mod names;
 mod notices;
 mod reply;

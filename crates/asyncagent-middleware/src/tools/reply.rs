@@ -21,7 +21,7 @@ enum About {
 impl Reply {
     /// About one run of one task.
     pub fn one(report: Report, record: &TaskRecord, run: &RunRecord) -> Self {
-        let about = About::One(TaskMetadata::new(record, run));
+        let about = About::One(report.metadata(record, run));
         Self {
             text: to_json(&report),
             attachments: report.attachments,
@@ -104,6 +104,9 @@ impl From<Limit> for Failure {
         text[..1].make_ascii_uppercase();
         Self::new(match limit {
             Limit::MaxDepth(_) => format!("{text}. Do this work yourself."),
+            Limit::MaxFailures { .. } => {
+                format!("{text}. Don't try it again: tell the user what went wrong.")
+            }
             _ => format!("{text}. Wait for one to end, or cancel one."),
         })
     }

@@ -1,9 +1,9 @@
 //! What the model and the UI are shown of a task.
 
-use std::{borrow::Cow, time::Duration};
+use std::{borrow::Cow, sync::Arc, time::Duration};
 
 use asyncagent_core::{
-    Message, Observation, RunId, RunRecord, Status, TaskId, TaskRecord, ThreadId, clock,
+    File, Message, Observation, RunId, RunRecord, Status, TaskId, TaskRecord, ThreadId, clock,
 };
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -18,6 +18,12 @@ use crate::{
 pub const TAG: &str = "async_task_notice";
 /// The characters of a result that one reply shows.
 pub const PAGE: usize = 24_000;
+/// The bytes of notes that one reply or notice shows. The rest come with the next notice.
+pub const NOTES: usize = 2 * PAGE;
+/// What `file` is for data that is too long to be shown with its outcome.
+pub const DATA_FILE: &str = "(data)";
+/// The most files that are listed with an outcome.
+const FILES: usize = 100;
 /// The characters of an error, a question or an activity that are shown.
 const REMARK: usize = 4_000;
 const ONE: &str = "async_subagent";
@@ -43,6 +49,16 @@ pub struct TaskMetadata {
     /// The start of the run's error, in a notice.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
+    /// The start of each note from the task that the message has.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub notes: Vec<String>,
+    /// How many failures in a row the model answered to get to this run.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub failures_before: usize,
+}
+
+fn is_zero(count: &usize) -> bool {
+    *count == 0
 }
 
 impl TaskMetadata {
@@ -60,6 +76,8 @@ impl TaskMetadata {
             subagent: record.agent_name.to_string(),
             status: run.status.clone(),
             error: None,
+            notes: Vec::new(),
+            failures_before: run.failures_before,
         }
     }
 
@@ -96,6 +114,7 @@ pub struct Report {
     pub attachments: Vec<Value>,
     /// Whether more of the result remains.
     pub cut: bool,
+    notes: Vec<String>,
 }
 
 impl Report {
@@ -145,12 +164,18 @@ impl Report {
             let open = run.status == Status::Waiting;
             report
                 .add(if open { "question" } else { "dropped_question" }, remark(&question.text()));
-            if open {
-                report.add(
+            match (open, question.is_for_supervisor()) {
+                (true, true) => report
+                    .add("next", format!("It asks you, and waits. Answer with {}.", names.update)),
+                (true, false) => report.add(
                     "next",
                     "Only a person can answer. Tell the user. An update drops the question.",
-                );
+                ),
+                (false, _) => {}
             }
+        }
+        if offset == 0 {
+            report.add_output(names, seen, page);
         }
         if !run.status.is_working()
             && let Some(result) = seen.pages()
@@ -183,6 +208,40 @@ impl Report {
         self.fields.push((name.into(), value.into()));
     }
 
+    /// Right after the fields that name the task, since they came before anything else it says.
+    pub fn add_notes(&mut self, notes: &[Arc<str>]) {
+        if !notes.is_empty() {
+            self.fields.insert(3, ("task_notes".into(), json!(notes)));
+            self.notes = notes.iter().map(|note| shorten(note, 200).into()).collect();
+        }
+    }
+
+    pub fn metadata(&self, record: &TaskRecord, run: &RunRecord) -> TaskMetadata {
+        TaskMetadata { notes: self.notes.clone(), ..TaskMetadata::new(record, run) }
+    }
+
+    fn add_output(&mut self, names: &Names, seen: &Observation, page: usize) {
+        let check = &names.check;
+        if let Some(data) = &seen.data {
+            match data.to_string().len() {
+                bytes if bytes <= page => self.add("data", (**data).clone()),
+                bytes => self.add(
+                    "data_is_long",
+                    format!("It has {bytes} bytes. Read it with {check}: file={DATA_FILE}."),
+                ),
+            }
+        }
+        if !seen.files.is_empty() {
+            let shown = &seen.files[..seen.files.len().min(FILES).min(page / 40)];
+            let entry =
+                |file: &File| json!({"name": shorten(&file.name, 1_024), "bytes": file.size});
+            self.add("files", shown.iter().map(entry).collect::<Value>());
+            if shown.len() < seen.files.len() {
+                self.add("more_files", seen.files.len() - shown.len());
+            }
+        }
+    }
+
     fn add_progress(&mut self, run: &RunRecord, seen: &Observation) {
         let (progress, now) = (&seen.progress, clock::now());
         let started_at = progress.started_at.unwrap_or(run.requested_at);
@@ -206,7 +265,7 @@ impl Report {
         }
     }
 
-    fn add_page(&mut self, field: &'static str, result: &Pages, offset: usize, page: usize) {
+    pub fn add_page(&mut self, field: &'static str, result: &Pages, offset: usize, page: usize) {
         let (shown, cut) = result.read(offset, page);
         self.add(field, shown);
         self.cut = cut;

@@ -3,11 +3,12 @@ use asyncagent_core::{ClientError, Uuid};
 use super::{
     Scope,
     args::Args,
+    failures,
     reply::{Failure, Reply},
     report::{Report, shorten},
 };
 use crate::{
-    api::{Plan, Subagent, TaskError},
+    api::{Plan, TaskError},
     conversation::Attempt,
 };
 
@@ -17,8 +18,8 @@ pub async fn run(
     key: Uuid,
     attempt: Attempt,
 ) -> Result<Reply, Failure> {
-    let ((subagent, description), tasks) = (parse(scope, args)?, &scope.tasks);
-    let plan = Plan::new(subagent, description, key);
+    let (mut plan, tasks) = (parse(scope, args, key)?, &scope.tasks);
+    plan.failures_before = failures::answered(scope, &plan.subagent.spec.name)?;
     let earlier = match attempt {
         Attempt::First => Ok(None),
         _ => Box::pin(tasks.find_launch(&plan)).await,
@@ -71,20 +72,21 @@ fn untraceable(cause: &str) -> Failure {
 
 /// Notes the task of a launch that was cut off, if it may have reached its server.
 pub async fn settle(scope: &Scope<'_>, args: &Args<'_>, key: Uuid) {
-    let Ok((subagent, description)) = parse(scope, args) else { return };
-    let plan = Plan::new(subagent, description, key);
-    match scope.tasks.find_launch(&plan).await {
-        Ok(_)
-        | Err(ClientError::Unsupported(_) | ClientError::OutcomeUnknown { thread_id: None, .. }) => {
-        }
-        Err(_) => drop(scope.tasks.doubt_launch(&plan)),
+    if let Ok(plan) = parse(scope, args, key) {
+        settle_plan(scope, &plan).await;
     }
 }
 
-fn parse<'s, 'a>(
-    scope: &'s Scope<'_>,
-    args: &'a Args<'_>,
-) -> Result<(&'s Subagent, &'a str), Failure> {
+pub async fn settle_plan(scope: &Scope<'_>, plan: &Plan<'_>) {
+    match scope.tasks.find_launch(plan).await {
+        Ok(_)
+        | Err(ClientError::Unsupported(_) | ClientError::OutcomeUnknown { thread_id: None, .. }) => {
+        }
+        Err(_) => drop(scope.tasks.doubt_launch(plan)),
+    }
+}
+
+fn parse<'a>(scope: &'a Scope<'_>, args: &'a Args<'_>, key: Uuid) -> Result<Plan<'a>, Failure> {
     let (description, subagents) =
         (args.text(&["description"])?, &scope.tasks.supervisor.subagents);
     let all = &subagents.all;
@@ -96,11 +98,16 @@ fn parse<'s, 'a>(
             .named(name)
             .or_else(|| all.iter().find(|known| known.spec.name.eq_ignore_ascii_case(name))),
     };
-    chosen.map(|subagent| (subagent, description)).ok_or_else(|| {
+    let subagent = chosen.ok_or_else(|| {
         let names: Vec<_> = all.iter().map(|subagent| subagent.spec.name.as_str()).collect();
         let problem = name.map_or("`subagent_type` is needed".into(), |name| {
             format!("There is no subagent `{}`", shorten(name, 100))
         });
         Failure::new(format!("{problem}. Choose one of: {}.", names.join(", ")))
-    })
+    })?;
+    let mut plan = Plan::new(subagent, description, key);
+    plan.input = subagent.accept(args.json("input")).map_err(|error| {
+        Failure::new(format!("The task was not started: {error}. Correct `input`, and call again."))
+    })?;
+    Ok(plan)
 }

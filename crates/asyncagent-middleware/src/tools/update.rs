@@ -1,14 +1,17 @@
-use asyncagent_core::{ClientError, Status, Uuid};
+use asyncagent_core::{ClientError, Status, TaskRecord, UpdateStrategy, Uuid};
 
 use super::{
     Scope,
     args::Args,
+    failures,
     reply::{Failure, Reply},
     report::{Report, shorten},
+    start,
 };
 use crate::{
-    api::{Instruction, TaskError},
+    api::{Instruction, Sent, TaskError},
     conversation::Attempt,
+    driver::TaskView,
 };
 
 /// `later` holds the keys of the updates after this one, if this one may have run before.
@@ -20,17 +23,34 @@ pub async fn run(
     later: &[Uuid],
 ) -> Result<Reply, Failure> {
     let (record, tasks) = (scope.named_task(args)?, &scope.tasks);
-    let (instruction, task) = (Instruction::new(args.text(&["message"])?), tasks.task(&record));
+    let ((mut instruction, is_retry), task) = (parse(args)?, tasks.task(&record));
+    // Talking to a live task is no new try, and doesn't start the count over either.
+    instruction.failures_before = match record.is_live() {
+        true => record.latest().failures_before,
+        false => failures::answered(scope, &record.agent_name)?,
+    };
     let has_landed = match attempt {
         Attempt::First => Ok(false),
         _ => tasks.landed(&task, &[&[key], later].concat()).await,
     };
-    let held_up_by = match has_landed {
-        Ok(true) => Ok(None),
-        Ok(false) => tasks.instruct(&record, key, &instruction, false).await,
-        Err(ClientError::Unsupported(_)) if attempt == Attempt::Unknown => {
-            tasks.instruct(&record, key, &instruction, false).await
+    let has_landed = match has_landed {
+        Err(ClientError::Unsupported(_)) if attempt == Attempt::Unknown => Ok(false),
+        known => known,
+    };
+    let sent = match has_landed {
+        Ok(true) => {
+            tasks.keep(&record, key, &instruction);
+            Ok(Sent::Taken)
         }
+        Ok(false) if is_retry => {
+            match tasks.run_again(&record, key, &instruction, attempt != Attempt::First).await {
+                Ok(view) if view.id() != &record.task_id => {
+                    return Ok(started_over(scope, &record, &view));
+                }
+                view => view.map(|_| Sent::Taken),
+            }
+        }
+        Ok(false) => tasks.instruct(&record, key, &instruction, false).await,
         Err(error) if error.is_transient() => {
             tasks.instruct(&record, key, &instruction, true).await
         }
@@ -41,13 +61,16 @@ pub async fn run(
         .into()),
     };
 
-    let mut view = task.view(Some(&record));
-    let note = match held_up_by {
-        Ok(None) if *view.status() != Status::Pending => {
-            "The task now follows your message.".into()
-        }
-        Ok(None) => "Queued. It starts when the current run ends.".into(),
-        Ok(Some(why)) => format!(
+    let mut view = tasks.view_of(&record);
+    let steers = instruction.strategy_for(&task) == UpdateStrategy::Steer;
+    let note = match sent {
+        Ok(Sent::Answered) => "That answered its question, and it goes on.".into(),
+        Ok(Sent::Taken) if is_retry => "It goes on from its last saved step.".into(),
+        Ok(Sent::Taken) if *view.status() != Status::Pending => "The task now follows your message.".into(),
+        Ok(Sent::Taken) if steers && view.takes_steers() => "It gets your message at its next step, and loses nothing.".into(),
+        Ok(Sent::Taken) if steers => "This task can't be steered, so your message is queued. It starts when the current run ends.".into(),
+        Ok(Sent::Taken) => "Queued. It starts when the current run ends.".into(),
+        Ok(Sent::HeldUp(why)) => format!(
             "Kept, and sent once as soon as possible; don't repeat it. For now, {}.",
             shorten(&why.to_string(), 300)
         ),
@@ -76,15 +99,52 @@ pub async fn run(
     Ok(Reply::one(report, &view.record, view.record.latest()))
 }
 
+/// The instruction, and whether it is a retry, which needs no text.
+fn parse(args: &Args<'_>) -> Result<(Instruction, bool), Failure> {
+    let is_retry = args.flag("retry")?;
+    let text = if is_retry {
+        args.optional_text(&["message"])?.unwrap_or_default()
+    } else {
+        args.text(&["message"])?
+    };
+    let mut instruction = Instruction::new(text);
+    instruction.strategy =
+        args.choice("strategy", &["interrupt", "steer", "enqueue"])?.map(|word| match word {
+            "interrupt" => UpdateStrategy::Interrupt,
+            "steer" => UpdateStrategy::Steer,
+            _ => UpdateStrategy::Enqueue,
+        });
+    Ok((instruction, is_retry))
+}
+
+fn started_over(scope: &Scope<'_>, old: &TaskRecord, new: &TaskView) -> Reply {
+    let mut report = Report::named(scope.names, &new.record, new.record.latest());
+    report.add(
+        "note",
+        format!(
+            "Its server had no steps of {} to go on from. This new task has all its instructions.",
+            old.task_id
+        ),
+    );
+    Reply::one(report, &new.record, new.record.latest())
+}
+
 /// Notes the run of an update that was cut off after it had been sent.
 pub async fn settle(scope: &Scope<'_>, args: &Args<'_>, key: Uuid) {
-    let (Ok(record), Ok(text)) = (scope.named_task(args), args.text(&["message"])) else { return };
+    let (Ok(record), Ok((instruction, is_retry))) = (scope.named_task(args), parse(args)) else {
+        return;
+    };
     let task = scope.tasks.task(&record);
     match scope.tasks.landed(&task, &[key]).await {
-        Ok(true) => scope.tasks.note(&task.view(Some(&record)).record),
+        Ok(true) => scope.tasks.keep(&record, key, &instruction),
         // It isn't looked for again, so its machine has to find it, or send it.
         Err(error) if error.is_transient() => {
-            drop(scope.tasks.instruct(&record, key, &text.into(), true).await)
+            drop(scope.tasks.instruct(&record, key, &instruction, true).await)
+        }
+        Ok(false) if is_retry => {
+            if let Ok(plan) = scope.tasks.plan_to_start_over(&record, key, &instruction) {
+                start::settle_plan(scope, &plan).await;
+            }
         }
         _ => {}
     }

@@ -8,7 +8,7 @@ use super::{
     Scope,
     args::Args,
     reply::{Failure, Reply},
-    report::{Report, TaskMetadata, share},
+    report::{NOTES, Report, share},
 };
 
 const DEFAULT_SECONDS: f64 = 60.0;
@@ -28,9 +28,12 @@ pub async fn run(
 
     let outcomes: FuturesUnordered<_> =
         records.iter().map(|record| scope.tasks.outcome(record)).collect();
+    let mut calls: FuturesUnordered<_> =
+        records.iter().map(|record| scope.tasks.called_by(record)).collect();
     let why = tokio::select! {
         biased;
         _ = outcomes.take(if any { 1 } else { records.len() }).count() => None,
+        Some(()) = calls.next() => Some("A task has sent you a note or a question."),
         () = end_wait => Some("The wait was ended early."),
         () = sleep(limit) => Some("The time is up."),
     };
@@ -53,13 +56,13 @@ pub async fn run(
             remarks.add("note", text.trim_start());
         }
     }
-    let mut shown = Vec::new();
+    let (mut shown, mut room) = (Vec::new(), NOTES);
     for (task, view) in tasks.iter().zip(&mut views) {
         let run = view.record.latest().clone();
-        shown.push((
-            Report::full(scope.names, view, &run, 0, share(done)),
-            TaskMetadata::new(&view.record, &run),
-        ));
+        let mut report = Report::full(scope.names, view, &run, 0, share(done));
+        report.add_notes(&view.tell_notes(&mut room));
+        let about = report.metadata(&view.record, &run);
+        shown.push((report, about));
         view.mark_told(run.key);
         task.hand_over(&view.record, false);
     }

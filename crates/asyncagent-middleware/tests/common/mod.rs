@@ -132,3 +132,11 @@ impl Host {
 pub fn assert_says(said: impl std::fmt::Display, words: &str) {
     assert!(said.to_string().contains(words), "{words:?} is not in: {said}");
 }
+
+/// Serves on loopback, and gives the URL.
+pub async fn serve(server: &Server) -> String {
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    tokio::spawn(asyncagent_server::Api::new(server.clone()).serve(listener));
+    url
+}

@@ -1,9 +1,12 @@
 //! What must hold of a supervisor's history. An excuse covers only the instruction that it names.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
 use asyncagent_middleware::{
-    core::{Role, TaskId},
+    core::{Role, TaskId, TaskRecord},
     local::{Run, Thread},
     *,
 };
@@ -11,7 +14,7 @@ use serde_json::json;
 
 use crate::{
     Supervisor,
-    world::{Kind, MISDIRECTED},
+    world::{Kind, MISDIRECTED, Part},
 };
 
 /// A launch's or an update's text, and what came of its call.
@@ -39,11 +42,11 @@ impl Supervisor {
 
     pub async fn check_history(&self) -> Result<(), String> {
         let mut runs = HashMap::new();
-        for (instruction, run) in self.world.runs().await {
+        for Part { instruction, answers, run } in self.world.runs().await {
             if let Some(error) = run.error.as_ref().filter(|error| error.starts_with(MISDIRECTED)) {
                 return Err(error.clone());
             }
-            if runs.insert((instruction.clone(), run.answers.len()), run).is_some() {
+            if runs.insert((instruction.clone(), answers), run).is_some() {
                 return Err(format!("`{instruction}` ran twice"));
             }
         }
@@ -57,6 +60,34 @@ impl Supervisor {
                 false => self.check_outcomes(&instruction, &parts),
             }
             .map_err(|fault| format!("`{}` {fault}", instruction.text))?;
+        }
+        self.check_notes().await
+    }
+
+    async fn check_notes(&self) -> Result<(), String> {
+        let said = self.conversation.messages.iter().filter(|message| message.role != Role::Ai);
+        let (said, mut sent) = (said.map(Message::text).collect::<String>(), HashSet::new());
+        for (run, notes) in self.world.notes().await {
+            // LangGraph has no notes, and with four methods a run can stay unknown.
+            let is_tracked = |task: &TaskRecord| {
+                task.runs().iter().any(|it| it.run_id.as_ref() == Some(&run.id))
+            };
+            let must_arrive = match self.world.kind {
+                Kind::Langgraph => false,
+                Kind::Bare => self.conversation.tasks.iter().any(is_tracked),
+                _ => true,
+            };
+            for note in &notes {
+                match (sent.insert(note.clone()), said.matches(note).count()) {
+                    (false, _) => return Err(format!("the note {note} was sent twice")),
+                    (_, 0) if must_arrive => return Err(format!("the note {note} never arrived")),
+                    (_, 2..) => return Err(format!("the note {note} was repeated")),
+                    _ => {}
+                }
+            }
+            if !notes.iter().filter_map(|note| said.find(note)).is_sorted() {
+                return Err(format!("the notes {notes:?} arrived out of order"));
+            }
         }
         Ok(())
     }
@@ -131,7 +162,9 @@ impl Supervisor {
         parts: &[&Arc<Run>],
     ) -> Result<(), String> {
         let (reply, is_bare) = (instruction.reply, self.world.kind == Kind::Bare);
-        if reply.is_error() && !(is_bare && reply.text().contains("unknown")) {
+        // An answer is never kept for later, so one whose reply is lost has an unknown outcome.
+        let may_be_unknown = is_bare || parts[0].is_answer();
+        if reply.is_error() && !(may_be_unknown && reply.text().contains("unknown")) {
             return Err(format!("ran, and the model was told: {}", reply.text()));
         }
         let is_untraceable = is_bare && (reply.is_error() || self.is_excused(instruction));

@@ -1,5 +1,5 @@
-//! A supervisor, a person and a server on virtual time, through random tool calls, answers,
-//! timeouts, deletions, lost and late replies, and crashes on both sides. A seed replays exactly.
+//! A supervisor, a person and a server on virtual time, through random tool calls, steers, notes,
+//! answers, timeouts, deletions, lost and late replies, and crashes on both sides. A seed replays exactly.
 //! `SIMULATION_SEEDS=FROM..TO` chooses the seeds.
 
 mod checks;
@@ -15,7 +15,7 @@ use asyncagent_middleware::{
 use network::Network;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
-use world::{Kind, MAX_LATENCY, World};
+use world::{Kind, MAX_LATENCY, Part, World};
 
 struct Supervisor {
     world: Arc<World>,
@@ -40,7 +40,11 @@ fn middleware(world: &Arc<World>) -> Middleware {
             .with_update_strategy(strategy)
     };
     Middleware::builder()
-        .subagents([spec("a", UpdateStrategy::Interrupt), spec("b", UpdateStrategy::Enqueue)])
+        .subagents([
+            spec("a", UpdateStrategy::Interrupt),
+            spec("b", UpdateStrategy::Enqueue),
+            spec("c", UpdateStrategy::Steer),
+        ])
         .subagent(spec("timed", UpdateStrategy::Interrupt).with_timeout(Duration::from_secs(3)))
         .build()
         .unwrap()
@@ -70,7 +74,9 @@ impl Supervisor {
         let (mut random, mut message) = (self.world.random.lock(), Message::ai(""));
         for _ in 0..random.u8(1..=4) {
             self.instructions += 1;
-            let ending = ["ok", "ok", "ok", "fail", "ask"][random.usize(..5)];
+            let ending = random
+                .choice(["ok", "ok", "fail", "ask", "tell", "consult", "listen", "listen"])
+                .unwrap();
             let text = format!(
                 "i{} {} {ending}",
                 self.instructions,
@@ -82,12 +88,12 @@ impl Supervisor {
                 (0, _) => message.with_call("start_async_task", json!({"description": format!("i{} 9000000 ok", self.instructions), "subagent_type": "timed"})),
                 (1 | 2, _) | (_, None) => message.with_call(
                     "start_async_task",
-                    json!({"description": text, "subagent_type": random.choice(["a", "b"])}),
+                    json!({"description": text, "subagent_type": random.choice(["a", "b", "c"])}),
                 ),
                 (3..=6, Some(task)) => {
                     self.stopped.remove(&task);
                     message
-                        .with_call("update_async_task", json!({"task_id": task, "message": text}))
+                        .with_call("update_async_task", json!({"task_id": task, "message": text, "strategy": random.choice([None, None, Some("steer")])}))
                 }
                 (7 | 8, Some(task)) => {
                     message.with_call("cancel_async_task", json!({"task_id": task}))
@@ -233,7 +239,7 @@ async fn simulate(seed: u64) -> Value {
         for task in supervisor.conversation.tasks.iter() {
             task.runs().iter().for_each(|run| eprintln!("{} {}", task.task_id, json!(run)));
         }
-        for (instruction, run) in supervisor.world.runs().await {
+        for Part { instruction, run, .. } in supervisor.world.runs().await {
             eprintln!(
                 "{} {} {instruction}: {} at {}",
                 run.thread_id, run.id, run.status, run.updated_at

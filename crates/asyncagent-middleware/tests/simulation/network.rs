@@ -106,9 +106,16 @@ impl Client for Network {
         answer: Value,
         mut run: RunRequest,
     ) -> Result<RunId, ClientError> {
-        self.rekey(&mut run);
-        self.send(Some(&task.thread_id), async |client| client.answer(task, answer, run).await)
-            .await
+        let key = self.rekey(&mut run);
+        let remember = |run_id: &RunId| drop(self.world.by_key.lock().insert(key, run_id.clone()));
+        self.send(Some(&task.thread_id), async |client| {
+            client.answer(task, answer, run).await.inspect(remember)
+        })
+        .await
+    }
+
+    async fn notes(&self, task: &TaskRef, skip: usize) -> Result<Vec<String>, ClientError> {
+        self.send(None, async |client| client.notes(task, skip).await).await
     }
 
     async fn find(&self, _: &ThreadId, key: Uuid) -> Result<Option<RunId>, ClientError> {

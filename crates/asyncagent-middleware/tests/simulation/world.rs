@@ -4,10 +4,14 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use asyncagent_middleware::{
     core::*,
-    local::{store::MemoryStore, *},
+    local::{
+        store::{MemoryStore, Store},
+        *,
+    },
 };
 use axum::Router;
 use parking_lot::Mutex;
+use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
 pub const MISDIRECTED: &str = "the answer for";
@@ -39,37 +43,66 @@ pub struct World {
     server: Mutex<Server>,
     routes: Mutex<Option<Router>>,
     pub by_key: Mutex<HashMap<Uuid, RunId>>,
-    /// The runs of deleted threads, each with its instruction.
-    deleted: Mutex<Vec<(String, Arc<Run>)>>,
+    /// The runs of deleted threads.
+    deleted: Mutex<Vec<Part>>,
+}
+
+/// An instruction is `NAME MILLISECONDS ENDING`. Each thing that it makes the task say has a mark.
+async fn work(run: RunContext) -> Result<String, GraphError> {
+    let text = run.text();
+    let [name, delay, ending] = text.split(' ').collect::<Vec<_>>()[..] else { panic!("{text}") };
+    let delay = Duration::from_millis(if run.run().is_answer() { 0 } else { delay.parse()? });
+    let mut marks = format!("[{name}]");
+    for quarter in 0..4 {
+        match ending {
+            "tell" | "consult" if quarter < 3 => {
+                run.tell(format!("[{name}-note{quarter}]")).await?
+            }
+            "listen" => marks.extend(run.inbox().await?.iter().map(|steer| mark(&steer.text()))),
+            _ => {}
+        }
+        sleep(delay / 4).await;
+    }
+    match ending {
+        "fail" => Err(marks.into()),
+        "ask" => {
+            for question in [marks, format!("[{name}b]")] {
+                let answer = run.ask(question.as_str())?;
+                if answer != question {
+                    return Err(format!("{MISDIRECTED} {answer} was given to {question}").into());
+                }
+            }
+            Ok(format!("[{name}c]"))
+        }
+        "consult" => {
+            let answer = run.ask_supervisor(&marks)?;
+            Ok(format!("[{name}b]{}", instruction_in(&answer).map(mark).unwrap_or_default()))
+        }
+        _ => Ok(marks),
+    }
+}
+
+pub fn mark(instruction: &str) -> String {
+    format!("[{}]", instruction.split(' ').next().unwrap())
+}
+
+/// The model answers with an instruction, and the person with the question's own text.
+fn instruction_in(answer: &Value) -> Option<&str> {
+    answer.as_str().filter(|text| text.starts_with('i'))
+}
+
+/// A run, as what came of an instruction.
+#[derive(Clone)]
+pub struct Part {
+    pub instruction: String,
+    /// How many answers came between the two.
+    pub answers: usize,
+    pub run: Arc<Run>,
 }
 
 async fn boot(store: &MemoryStore) -> Server {
     let server = Server::builder().store(store.reopen()).start().await.unwrap();
-    // An instruction is `NAME MILLISECONDS ENDING`.
-    server.register("worker", |run: RunContext| async move {
-        let text = run.text();
-        let [name, delay, ending] = text.split(' ').collect::<Vec<_>>()[..] else {
-            panic!("{text}")
-        };
-        if !run.run().is_answer() {
-            sleep(Duration::from_millis(delay.parse()?)).await;
-        }
-        match ending {
-            "fail" => Err(format!("[{name}]").into()),
-            "ask" => {
-                for question in [format!("[{name}]"), format!("[{name}b]")] {
-                    let answer = run.ask(question.as_str())?;
-                    if answer != question {
-                        return Err(
-                            format!("{MISDIRECTED} {answer} was given to {question}").into()
-                        );
-                    }
-                }
-                Ok(format!("[{name}c]"))
-            }
-            _ => Ok(format!("[{name}]")),
-        }
-    });
+    server.register("worker", work);
     server
 }
 
@@ -119,19 +152,45 @@ impl World {
         self.routes.lock().get_or_insert_with(make).clone()
     }
 
-    async fn stored_runs(&self, query: &RunQuery) -> Vec<(String, Arc<Run>)> {
-        let (server, mut runs) = (self.server(), Vec::new());
-        for run in server.runs(query).await.unwrap() {
-            let input = server.messages(&run.thread_id, run.input.clone()).await.unwrap();
-            runs.extend(input.last().map(|instruction| (instruction.text().into_owned(), run)));
+    async fn stored_runs(&self, query: &RunQuery) -> Vec<Part> {
+        let (server, mut parts) = (self.server(), Vec::new());
+        let runs = server.runs(query).await.unwrap();
+        // Its work went on in the run of a steer.
+        let handed_over = |run: &Run| {
+            let next = runs.iter().find(|next| run.next_run.as_ref() == Some(&next.id));
+            next.is_some_and(|next| next.input == run.input && !next.is_answer())
+        };
+        for run in runs.iter().filter(|run| !run.input.is_empty() && !handed_over(run)) {
+            let part = |instruction: &str, answers| Part {
+                instruction: instruction.into(),
+                answers,
+                run: run.clone(),
+            };
+            let own = run.input.end - 1..run.messages.as_ref().unwrap().end;
+            let messages = server.messages(&run.thread_id, own).await.unwrap();
+            let given = messages.iter().filter(|message| message.role == Role::Human);
+            parts.extend(given.map(|message| part(&message.text(), run.answers.len())));
+            let letters = self.store.inbox(&run.thread_id, run.answers.clone()).await.unwrap();
+            if let Some(Letter::Answer { value, .. }) = letters.last() {
+                parts.extend(instruction_in(value).map(|instruction| part(instruction, 0)));
+            }
         }
-        runs
+        parts
     }
 
     /// Every run that had its turn, with its instruction.
-    pub async fn runs(&self) -> Vec<(String, Arc<Run>)> {
+    pub async fn runs(&self) -> Vec<Part> {
         let stored = self.stored_runs(&RunQuery::default()).await;
         [stored, self.deleted.lock().clone()].concat()
+    }
+
+    /// The notes of each run that is still stored, in order.
+    pub async fn notes(&self) -> Vec<(Arc<Run>, Vec<String>)> {
+        let (server, mut all) = (self.server(), Vec::new());
+        for run in server.runs(&RunQuery::default()).await.unwrap() {
+            all.push((run.clone(), server.notes(&run, 0).await.unwrap()));
+        }
+        all
     }
 
     pub async fn delete(&self, thread: &ThreadId) {

@@ -50,6 +50,8 @@ pub fn all() -> Router<App> {
         .route("/runs/{run_id}/wait", get(attend::join))
         .route("/tasks/search", post(overview::search))
         .route("/tasks/{thread_id}/messages", get(overview::messages))
+        .route("/tasks/{thread_id}/runs/{run_id}/file", get(tasks::file))
+        .route("/tasks/{thread_id}/runs/{run_id}/notes", get(tasks::notes))
         .route("/tasks/check", post(tasks::check))
         .route("/tasks/changes", get(tasks::changes))
         .route("/tasks/{thread_id}/cancel", post(tasks::cancel));
@@ -70,7 +72,7 @@ async fn info() -> Json<Value> {
     Json(json!({
         "name": "asyncagent",
         "version": env!("CARGO_PKG_VERSION"),
-        "flags": {"assistants": true, "crons": false, "langsmith": false, "idempotent_runs": true, "task_api": true},
+        "flags": {"assistants": true, "crons": false, "langsmith": false, "idempotent_runs": true, "task_api": true, "steer_and_retry": true},
     }))
 }
 

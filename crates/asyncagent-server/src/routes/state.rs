@@ -3,7 +3,7 @@
 use std::{pin::pin, sync::Arc};
 
 use asyncagent_asgi_local::{Run, RunQuery, ServerError, Thread};
-use asyncagent_core::{JsonMap, Status, Uuid};
+use asyncagent_core::{JsonMap, Question, Status, Uuid};
 use axum::{Json, extract::State, response::Response};
 use futures::TryStreamExt;
 use serde::Deserialize;
@@ -46,7 +46,8 @@ fn snapshot(thread: &Thread, run: Option<&Arc<Run>>, values: &Values) -> Value {
     let count = values.messages.len();
     let is_latest = count == thread.message_count;
     let open = run.filter(|run| is_latest && run.status != Status::Success);
-    let interrupts = Vec::from_iter(thread.question().filter(|_| is_latest));
+    let interrupts =
+        Vec::from_iter(thread.question().filter(|_| is_latest).map(Question::for_langchain));
     let task = |run: &Arc<Run>| json!({"id": run.id, "name": "model", "path": [], "error": run.error, "interrupts": interrupts, "checkpoint": null, "state": null, "result": null});
     let (own, parent) = (checkpoint(thread, count), checkpoint(thread, count.saturating_sub(1)));
     json!({

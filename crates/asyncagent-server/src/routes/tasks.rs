@@ -3,9 +3,10 @@
 use asyncagent_asgi_local::ServerError;
 use asyncagent_core::{RunId, ThreadId};
 use axum::{
+    body::Bytes,
     extract::State,
-    http::{HeaderMap, StatusCode},
-    response::{Response, sse::Event},
+    http::{HeaderMap, StatusCode, header},
+    response::{IntoResponse, Response, sse::Event},
 };
 use serde::Deserialize;
 use serde_json::json;
@@ -54,8 +55,44 @@ pub async fn cancel(State(app): State<App>, ids: Ids) -> Result<StatusCode> {
 }
 
 #[derive(Deserialize)]
+pub struct FileName {
+    name: String,
+}
+
+pub async fn file(
+    State(app): State<App>,
+    ids: Ids,
+    Query(file): Query<FileName>,
+) -> Result<Response> {
+    let run = app.server.run(&ids.thread(), &ids.run()).await?;
+    let bytes = app.server.read_file(&run, &file.name).await?;
+    // A browser must never take a subagent's file for one of our pages.
+    let headers = [
+        (header::CONTENT_TYPE, "application/octet-stream"),
+        (header::CONTENT_DISPOSITION, "attachment"),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+    ];
+    Ok((headers, Bytes::from_owner(bytes)).into_response())
+}
+
+#[derive(Deserialize)]
+pub struct Offset {
+    #[serde(default)]
+    offset: usize,
+}
+
+pub async fn notes(
+    State(app): State<App>,
+    ids: Ids,
+    Query(from): Query<Offset>,
+) -> Result<Response> {
+    let run = app.server.run(&ids.thread(), &ids.run()).await?;
+    Ok(json_body(to_json(&app.server.notes(&run, from.offset).await?).into()))
+}
+
+#[derive(Deserialize)]
 pub struct Filter {
-    /// Leaves out `pending` and `running`.
+    /// Leaves out `pending` and `running`, unless the run has sent notes.
     #[serde(default, deserialize_with = "flag")]
     outcomes: bool,
 }
@@ -74,7 +111,7 @@ pub async fn changes(
         yield Ok(Event::default().id(changes.cursor().to_string()).comment("ready"));
         while !app.server.is_stopping() {
             let event = match changes.next().await {
-                Some(change) if filter.outcomes && change.status.is_working() => continue,
+                Some(change) if filter.outcomes && !change.is_news() => continue,
                 Some(change) => Event::default().event("status").data(json!(change).to_string()),
                 None => Event::default().event("reset").data("{}"),
             };

@@ -14,7 +14,7 @@ use asyncagent_asgi_local::{
         Store, StoreError, set_state,
     },
 };
-use asyncagent_core::{JsonMap, Message, RunId, ThreadId, Timestamp, async_trait, clock};
+use asyncagent_core::{File, JsonMap, Message, RunId, ThreadId, Timestamp, async_trait, clock};
 use database::{Database, key};
 use deadpool_postgres::Object;
 use presence::Presence;
@@ -28,6 +28,7 @@ use writes::{Writes, slot};
 use crate::{
     damage::{Damage, Result, Source, failure, unless_damaged},
     parts::Parts,
+    rows::after_all,
     rows::nanoseconds,
 };
 
@@ -222,7 +223,27 @@ impl Store for PostgresStore {
     }
 
     async fn inbox(&self, id: &ThreadId, range: Range<usize>) -> Result<Vec<Letter>, StoreError> {
-        self.log("letter FROM asyncagent_inbox", Source(id.as_str(), "an answer"), range).await
+        self.log("letter FROM asyncagent_inbox", Source(id.as_str(), "an answer or a note"), range)
+            .await
+    }
+
+    async fn blob(&self, id: &ThreadId, name: &str) -> Result<Option<Arc<[u8]>>, StoreError> {
+        let sql = "SELECT value FROM asyncagent_blobs WHERE thread = $1 AND name = $2";
+        let rows = self.database.query(sql, &[&key(id.as_str()), &name]).await.map_err(failure)?;
+        Ok(rows.first().map(|row| row.get::<_, &[u8]>(0).into()))
+    }
+
+    async fn blobs(&self, id: &ThreadId, prefix: &str) -> Result<Vec<File>, StoreError> {
+        let sql = "SELECT name, length(value) FROM asyncagent_blobs WHERE thread = $1 AND name >= $2 AND name < $3 ORDER BY name";
+        let rows = self
+            .database
+            .query(sql, &[&key(id.as_str()), &prefix, &after_all(prefix)])
+            .await
+            .map_err(failure)?;
+        Ok(rows
+            .iter()
+            .map(|row| File::new(row.get::<_, &str>(0), row.get::<_, i32>(1) as u64))
+            .collect())
     }
 
     async fn state(&self, id: &ThreadId, query: StateQuery) -> Result<JsonMap, StoreError> {

@@ -50,7 +50,7 @@ pub struct Writes {
     runs: BTreeMap<(Key, i64), (i64, Arc<Run>, Columns)>,
     state: BTreeMap<(Key, Key), Entry>,
     inbox: BTreeMap<(Key, i64), String>,
-    new_parts: BTreeMap<(Key, String), String>,
+    blobs: BTreeMap<(Key, String), Arc<[u8]>>,
     spent_parts: Vec<(Key, String)>,
     webhooks: BTreeMap<Key, String>,
     tags: BTreeMap<Key, Vec<i64>>,
@@ -76,16 +76,19 @@ impl Writes {
             self.runs.retain(|(known, _), _| *known != thread);
             self.state.retain(|(known, _), _| *known != thread);
             self.inbox.retain(|(known, _), _| *known != thread);
-            self.new_parts.retain(|(known, _), _| *known != thread);
+            self.blobs.retain(|(known, _), _| *known != thread);
             self.tags.insert(thread.clone(), Vec::new());
             self.deleted.push(thread);
             return Ok(None);
         };
         let (rows, place) = (parts.split(before, head, change)?, self.touched.len() as i64);
-        self.new_parts
-            .extend(rows.new_parts.into_iter().map(|(name, json)| ((thread.clone(), name), json)));
+        let new_parts =
+            rows.new_parts.into_iter().map(|(name, json)| (name, json.into_bytes().into()));
+        for (name, bytes) in new_parts.chain(change.blobs.iter().cloned()) {
+            self.blobs.insert((thread.clone(), name), bytes);
+        }
         for part in rows.spent_parts.into_iter().map(|name| (thread.clone(), name)) {
-            self.new_parts.remove(&part);
+            self.blobs.remove(&part);
             self.spent_parts.push(part);
         }
         for (position, letter) in &change.inbox {
@@ -175,7 +178,7 @@ impl Writes {
     }
 
     /// Few changes have any of these, and each may be large.
-    async fn store_parts_and_letters(&self, client: &Object) -> Result<()> {
+    async fn store_blobs_and_letters(&self, client: &Object) -> Result<()> {
         for (thread, name) in &self.spent_parts {
             query(
                 client,
@@ -184,15 +187,11 @@ impl Writes {
             )
             .await?;
         }
-        let parts = self.new_parts.iter().map(async |((thread, name), json)| {
-            query(
-                client,
-                "INSERT INTO asyncagent_blobs VALUES ($1, $2, $3)",
-                &[thread, name, &json.as_bytes()],
-            )
-            .await
+        let blobs = self.blobs.iter().map(async |((thread, name), bytes)| {
+            let sql = "INSERT INTO asyncagent_blobs VALUES ($1, $2, $3) ON CONFLICT (thread, name) DO UPDATE SET value = excluded.value";
+            query(client, sql, &[thread, name, &&**bytes]).await
         });
-        try_join_all(parts).await?;
+        try_join_all(blobs).await?;
         let letters = self.inbox.iter().map(async |((thread, position), letter)| {
             let sql = "INSERT INTO asyncagent_inbox VALUES ($1, $2, $3) ON CONFLICT (thread, position) DO UPDATE SET letter = $3";
             query(client, sql, &[thread, position, letter]).await
@@ -225,7 +224,7 @@ impl Writes {
         }
         let deleted_runs = self.delete(client).await?;
         self.store_tags(client).await?;
-        self.store_parts_and_letters(client).await?;
+        self.store_blobs_and_letters(client).await?;
         fn column<'a, T>(writes: &'a Writes, read: impl Fn(i64, &'a Thread) -> T) -> Vec<T> {
             writes.threads.values().map(|(place, thread, _)| read(*place, thread)).collect()
         }

@@ -65,11 +65,17 @@ fn whole(db: &Connection, parts: &Parts, found: &rusqlite::Row<'_>) -> Result<Ch
     })?;
     let messages = read::log(db, read::MESSAGES, &thread.id, 0..thread.message_count)?;
     let inbox = read::log(db, read::INBOX, &thread.id, 0..thread.inbox_count)?;
+    // Parts are split off anew by the store that takes the thread.
+    let mut blobs = db.prepare_cached(
+        "SELECT name, value FROM blobs WHERE thread = ? AND name NOT GLOB 'part/*'",
+    )?;
+    let blobs = blobs.query_and_then([n], |blob| Ok((blob.get(0)?, bytes(blob, 1)?.into())))?;
     Ok(Change::whole(
         thread,
         messages,
         runs.collect::<Result<_>>()?,
         inbox,
         state.collect::<Result<_>>()?,
+        blobs.collect::<Result<_>>()?,
     ))
 }

@@ -22,7 +22,7 @@ use asyncagent_asgi_local::{
         Store, StoreError,
     },
 };
-use asyncagent_core::{JsonMap, Message, RunId, ThreadId, Timestamp, async_trait};
+use asyncagent_core::{File, JsonMap, Message, RunId, ThreadId, Timestamp, async_trait};
 use parking_lot::Mutex;
 use presence::Presence;
 use recent::Recent;
@@ -204,6 +204,16 @@ impl Store for SqliteStore {
 
     async fn inbox(&self, id: &ThreadId, range: Range<usize>) -> Result<Vec<Letter>, StoreError> {
         self.log(read::INBOX, id, range).await
+    }
+
+    async fn blob(&self, id: &ThreadId, name: &str) -> Result<Option<Arc<[u8]>>, StoreError> {
+        let (id, name) = (id.clone(), name.to_owned());
+        self.scan(move |db, _| read::blob(db, &id, &name)).await
+    }
+
+    async fn blobs(&self, id: &ThreadId, prefix: &str) -> Result<Vec<File>, StoreError> {
+        let (id, prefix) = (id.clone(), prefix.to_owned());
+        self.scan(move |db, _| read::blobs(db, &id, &prefix)).await
     }
 
     async fn state(&self, id: &ThreadId, query: StateQuery) -> Result<JsonMap, StoreError> {

@@ -1,4 +1,4 @@
-use std::ops::Range;
+use std::{ops::Range, sync::Arc};
 
 use asyncagent_asgi_local::{
     RunQuery, SortBy, Thread, ThreadQuery,
@@ -6,7 +6,7 @@ use asyncagent_asgi_local::{
         Abandoned, ForeignChanges, Found, FoundRun, Need, NodeId, StateQuery, set_state, tags,
     },
 };
-use asyncagent_core::{JsonMap, ThreadId};
+use asyncagent_core::{File, JsonMap, ThreadId};
 use rusqlite::{Connection, OptionalExtension, Params, params};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -18,7 +18,7 @@ use super::{
 use crate::{
     damage::{Result, Source},
     parts::{Parts, Query},
-    rows::{COMMON_TAG, Page, narrowing},
+    rows::{COMMON_TAG, Page, after_all, narrowing},
 };
 
 /// Past this many changed threads, looking at everything again is cheaper.
@@ -33,7 +33,7 @@ pub const MESSAGES: Log = (
 );
 pub const INBOX: Log = (
     "SELECT letter FROM threads, inbox WHERE id = ? AND key >= (n << 24) + ? AND key < (n << 24) + ? ORDER BY key",
-    "an answer",
+    "an answer or a note",
 );
 
 pub fn log<T: DeserializeOwned>(
@@ -53,6 +53,25 @@ fn values<T: DeserializeOwned>(
     source: Source<'_>,
 ) -> Result<Vec<T>> {
     db.prepare_cached(sql)?.query_and_then(params, |row| source.parse(bytes(row, 0)?))?.collect()
+}
+
+pub fn blob(db: &Connection, id: &ThreadId, name: &str) -> Result<Option<Arc<[u8]>>> {
+    let mut read = db.prepare_cached(
+        "SELECT value FROM threads, blobs WHERE id = ? AND blobs.thread = n AND name = ?",
+    )?;
+    read.query_and_then([id.as_str(), name], |row| Ok(bytes(row, 0)?.into()))?.next().transpose()
+}
+
+pub fn blobs(db: &Connection, id: &ThreadId, prefix: &str) -> Result<Vec<File>> {
+    let mut read = db.prepare_cached(
+        "SELECT name, length(value) FROM threads, blobs
+         WHERE id = ? AND blobs.thread = n AND name >= ? AND name < ? ORDER BY name",
+    )?;
+    let range = [id.as_str(), prefix, &after_all(prefix)];
+    read.query_and_then(range, |row| {
+        Ok(File::new(row.get::<_, String>(0)?, row.get::<_, i64>(1)? as u64))
+    })?
+    .collect()
 }
 
 pub fn state(db: &Connection, id: &ThreadId, query: StateQuery) -> Result<JsonMap> {

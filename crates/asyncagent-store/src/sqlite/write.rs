@@ -219,6 +219,9 @@ fn write(db: &Connection, n: i64, change: &Change, rows: &Rows) -> Result<()> {
     for (name, json) in &rows.new_parts {
         execute(db, "INSERT INTO blobs VALUES (?, ?, ?)", params![n, name, json.as_bytes()])?;
     }
+    for (name, bytes) in &change.blobs {
+        execute(db, "INSERT OR REPLACE INTO blobs VALUES (?, ?, ?)", params![n, name, &**bytes])?;
+    }
     for name in &rows.spent_parts {
         execute(db, "DELETE FROM blobs WHERE thread = ? AND name = ?", params![n, name])?;
     }

@@ -6,9 +6,10 @@ use std::{collections::HashMap, time::Duration};
 
 use anyhow::Result;
 use asyncagent_agent::{Agent, Provider};
-use asyncagent_asgi_local::{Graph, RunContext, Server};
+use asyncagent_asgi_local::{Graph, RunContext, Server, Step};
 use asyncagent_core::{Message, Role};
 use asyncagent_middleware::Middleware;
+use serde_json::Value;
 
 use crate::config::{self, AgentConfig, Config};
 
@@ -24,6 +25,10 @@ pub async fn register(config: &Config, server: &Server) -> Result<HashMap<String
                 .await?
                 .into_iter()
                 .fold(built, Agent::with_tool);
+            if let Some(given) = &agent.output_schema {
+                built = built
+                    .with_output_schema(config.schema(["agents", name, "output_schema"], given)?);
+            }
             if !agent.subagents.is_empty() {
                 let subagents = middleware(config, &agent.subagents, server)?;
                 supervisors.insert(name.clone(), subagents.clone());
@@ -50,7 +55,11 @@ fn echo(delay: Duration) -> impl Graph {
             tokio::time::sleep(delay).await;
         }
         let asked = run.messages().iter().rfind(|message| message.role == Role::Human);
-        Ok(Message::ai(asked.map(|message| message.content.clone()).unwrap_or_default()))
+        let mut step = Step::from(Message::ai(
+            asked.map(|message| message.content.clone()).unwrap_or_default(),
+        ));
+        step.data = asked.and_then(Message::input).map(|input| Value::from(input.clone()).into());
+        Ok(step)
     }
 }
 
@@ -104,6 +113,9 @@ fn model_agent(provider: Provider, config: &AgentConfig) -> Agent {
     if config.ask_person {
         agent = agent.with_questions();
     }
+    if config.message_supervisor {
+        agent = agent.with_supervisor_messages();
+    }
     agent = config.max_steps.map(usize::from).into_iter().fold(agent, Agent::with_max_steps);
     agent =
         config.max_concurrent.map(usize::from).into_iter().fold(agent, Agent::with_max_concurrent);
@@ -120,6 +132,9 @@ pub fn middleware(config: &Config, subagents: &[String], server: &Server) -> Res
     }
     if let Some(tasks) = config.limits.max_tasks {
         builder = builder.max_tasks(tasks);
+    }
+    if let Some(failures) = config.limits.max_failures {
+        builder = builder.max_failures(failures);
     }
     builder.build().map_err(|error| config.spec_mistake(error))
 }

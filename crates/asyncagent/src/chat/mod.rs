@@ -183,7 +183,7 @@ impl Chat {
         match name {
             "" => {}
             "/help" => (self.view.print)(tasks::HELP),
-            "/tasks" | "/cancel" | "/answer" => {
+            "/tasks" | "/cancel" | "/answer" | "/save" => {
                 // In a script, a command is about what the lines before it did.
                 match name {
                     _ if self.interactive => {}
@@ -191,7 +191,7 @@ impl Chat {
                         self.settle(true).await?;
                         self.show_questions(|questions, id| !questions.were_shown_of(id)).await?;
                     }
-                    _ => self.settle(false).await?,
+                    _ => self.settle(name == "/save").await?,
                 }
                 let state = self.server.state(&self.thread).await?;
                 let Some(supervisor) = self.conversation_with(&state)? else {
@@ -213,7 +213,8 @@ impl Chat {
             _ => {
                 let run = match self.thread.question() {
                     Some(shown) => {
-                        NewRun::answering(self.agent.as_str(), line).for_question(&shown.id)
+                        NewRun::answering(self.agent.as_str(), terminal::typed_answer(line))
+                            .for_question(&shown.id)
                     }
                     None => NewRun::new(self.agent.as_str(), [Message::human(line)]),
                 };

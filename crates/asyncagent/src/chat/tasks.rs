@@ -1,6 +1,6 @@
-//! The chat's own commands, by which a person sees, cancels and answers tasks.
+//! The chat's own commands, by which a person sees, cancels and answers tasks, and saves their files.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, path::PathBuf};
 
 use anyhow::{Result, bail};
 use asyncagent_agent::saving_cancel;
@@ -8,9 +8,12 @@ use asyncagent_asgi_local::Server;
 use asyncagent_core::{Status, TaskId, one_line};
 use asyncagent_middleware::{Conversation, Middleware, TaskError, TaskView};
 
+use crate::terminal::typed_answer;
+
 pub const HELP: &str = "/tasks             list this conversation's tasks
 /cancel ID         stop a task
 /answer ID TEXT    answer a task that is waiting for you
+/save ID FOLDER    save the files of a task's result
 /quit              leave (also Ctrl-D). Ctrl-C stops the turn and leaves the tasks.
 Any part of an ID that fits one task will do. With only one task to choose from, leave it out.";
 
@@ -24,8 +27,9 @@ impl Questions {
         let question = task.question()?;
         self.0.insert(task.id().clone(), question.id.clone());
         let (record, text) = (&task.record, question.text().replace('\n', "\n  | "));
+        let whom = if question.is_for_supervisor() { "its supervisor or you" } else { "a person" };
         Some(format!(
-            "  {} is waiting for a person, and asks:\n  | {text}\n  Reply with: /answer {} TEXT",
+            "  {} is waiting for {whom}, and asks:\n  | {text}\n  Reply with: /answer {} TEXT",
             record.agent_name, record.task_id
         ))
     }
@@ -71,7 +75,7 @@ pub async fn command(
                 bail!("give the answer too: /answer ID TEXT");
             }
             let shown = questions.0.get(task.id()).cloned().unwrap_or_default();
-            match manager.answer(task.id().as_str(), &shown, answer).await {
+            match manager.answer(task.id().as_str(), &shown, typed_answer(answer)).await {
                 Err(TaskError::OtherQuestion(_)) => bail!(
                     "nothing was answered, since you haven't seen this question yet\n{}",
                     questions.show(&manager.check(task.id().as_str()).await?).unwrap_or_default()
@@ -79,6 +83,30 @@ pub async fn command(
                 answered => answered?,
             };
             Ok(vec![format!("  {} {}: answered", task.record.agent_name, task.id())])
+        }
+        "/save" => {
+            let (first, after) = rest.split_once(char::is_whitespace).unwrap_or(("", rest));
+            let names_task = tasks.iter().any(|task| task.id().as_str().contains(first));
+            let (id, folder) = if names_task { (first, after.trim()) } else { ("", rest) };
+            if folder.is_empty() {
+                bail!("give the folder too: /save ID FOLDER");
+            }
+            let task = choose(
+                tasks.iter().filter(|task| !task.status().is_working()).collect(),
+                id,
+                "finished",
+            )?;
+            let saved = manager.save_files(task.id().as_str(), folder).await?;
+            if saved.is_empty() {
+                bail!("its result has no files");
+            }
+            let line = |file: Result<PathBuf, TaskError>| {
+                file.map_or_else(
+                    |error| format!("  error: {error}"),
+                    |path| format!("  saved {}", path.display()),
+                )
+            };
+            Ok(saved.into_iter().map(line).collect())
         }
         _ if tasks.is_empty() => Ok(vec!["  No tasks yet.".into()]),
         _ => Ok(questions.list(&tasks)),

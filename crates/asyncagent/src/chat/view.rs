@@ -153,6 +153,16 @@ impl View {
         let line = |task: &TaskMetadata| {
             format!("{} {}: {}", task.subagent, task.task_id, one_line(task.status.as_str(), 40))
         };
+        for task in &tasks {
+            for note in &task.notes {
+                (self.print)(&format!(
+                    "  [note] {} {}: {}",
+                    task.subagent,
+                    task.task_id,
+                    one_line(note, 200)
+                ));
+            }
+        }
         match message.role {
             Role::Ai => {
                 let shown =
@@ -190,7 +200,7 @@ impl View {
             }
             _ if is_notice(message) && !is_roster(message) => {
                 // The model may not pass on why a task failed.
-                for task in &tasks {
+                for task in tasks.iter().filter(|task| !task.status.is_working()) {
                     let why = task
                         .error
                         .as_ref()

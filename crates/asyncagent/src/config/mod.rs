@@ -1,6 +1,7 @@
 //! The configuration file.
 
 mod document;
+mod schemas;
 
 use std::{
     collections::BTreeMap,
@@ -68,6 +69,9 @@ pub struct AgentConfig {
     pub subagents: Vec<String>,
     #[serde(default)]
     pub ask_person: bool,
+    #[serde(default)]
+    pub message_supervisor: bool,
+    pub output_schema: Option<serde_json::Value>,
     pub max_steps: Option<std::num::NonZeroUsize>,
     pub token_budget: Option<u64>,
     pub compact_at: Option<u64>,
@@ -105,6 +109,8 @@ const KINDS: [(&str, &[&str]); 3] = [
             "system_prompt",
             "subagents",
             "ask_person",
+            "message_supervisor",
+            "output_schema",
             "max_steps",
             "token_budget",
             "compact_at",
@@ -152,6 +158,8 @@ pub struct EchoConfig {
 pub struct Limits {
     pub max_depth: Option<u32>,
     pub max_tasks: Option<usize>,
+    pub max_failures: Option<usize>,
+    pub tree_token_budget: Option<u64>,
     pub max_concurrent: Option<std::num::NonZeroUsize>,
     pub max_queued: Option<usize>,
 }
@@ -185,6 +193,7 @@ impl Config {
             agent.model = Some(model.into());
         }
         config.validate()?;
+        config.read_input_schemas()?;
         Ok(config)
     }
 

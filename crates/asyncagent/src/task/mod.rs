@@ -3,14 +3,18 @@
 mod output;
 mod remote;
 
-use std::{collections::HashMap, process::ExitCode, time::Duration};
+use std::{collections::HashMap, path::PathBuf, process::ExitCode, time::Duration};
 
 use anyhow::{Context, Result, bail};
 use asyncagent_core::{ClientError, Status, UpdateStrategy, check_each, in_order};
 use asyncagent_middleware::{Conversation, Instruction, NewTask, TaskError, TaskManager, TaskView};
+use futures::future::try_join_all;
 use output::{Output, Row};
 use remote::{Remote, SERVER};
+use serde_json::Value;
 use tokio::time::{Instant, timeout};
+
+use crate::terminal::{parse_json, typed_answer, warn};
 
 /// How often progress is read. An outcome shows at once.
 const PACE: Duration = Duration::from_millis(500);
@@ -50,12 +54,28 @@ enum Action {
         graph: String,
         /// The task, or `-` to read it from standard input.
         text: String,
+        /// A JSON object to give it beside the text, or `@FILE` to read one.
+        #[arg(long, value_name = "JSON")]
+        input: Option<String>,
         /// Waits for it, and prints its outcome.
         #[arg(long)]
         wait: bool,
     },
-    /// Shows a task's status, and its result if it has one.
+    /// Shows a task's status and notes, and its result if it has one.
     Check { id: String },
+    /// Saves the files of a task's result, and prints their paths. It replaces no file.
+    Save {
+        id: String,
+        /// Where to put them.
+        folder: PathBuf,
+    },
+    /// Runs a task that failed, timed out or was cancelled again, from its last saved step.
+    Retry {
+        id: String,
+        /// Waits for it, and prints its outcome.
+        #[arg(long)]
+        wait: bool,
+    },
     /// Gives a task new instructions, interrupting it.
     Update {
         id: String,
@@ -64,6 +84,9 @@ enum Action {
         /// Lets the current run end first. On other servers than ours, this waits for that.
         #[arg(long)]
         enqueue: bool,
+        /// Gives them to the current run at its next step. Where that can't be done, they are queued.
+        #[arg(long, conflicts_with = "enqueue")]
+        steer: bool,
     },
     /// Stops a task.
     Cancel { id: String },
@@ -87,16 +110,26 @@ enum Action {
         #[arg(long, value_parser = humantime::parse_duration)]
         timeout: Option<Duration>,
     },
-    /// Answers a task that is waiting for a person.
+    /// Answers a task that is waiting.
     Answer {
         id: String,
+        /// Words, or a JSON object or list. For an approval: yes, a reason to refuse, or a decision's JSON.
         text: String,
+        /// Takes the answer for this, whatever it looks like.
+        #[arg(long = "as", value_name = "KIND")]
+        kind: Option<AnswerKind>,
         /// The question that this is for. Needed from a task's second question on.
         #[arg(long, value_name = "ID")]
         question: Option<String>,
     },
     /// Prints a task's messages as they come, until it ends.
     Follow { id: String },
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum AnswerKind {
+    Text,
+    Json,
 }
 
 pub async fn run(Options { action, url, header, json }: Options) -> ExitCode {
@@ -136,6 +169,22 @@ fn instruction(text: String) -> Result<String> {
     Ok(text.trim_start_matches('\u{feff}').into())
 }
 
+fn read_input(given: &str) -> Result<Value> {
+    let json = match given.strip_prefix('@') {
+        Some(path) => parse_json(
+            &std::fs::read(path).with_context(|| format!("--input: {path} can't be read"))?,
+        ),
+        None => parse_json(given.as_bytes()),
+    };
+    json.map_err(anyhow::Error::msg).context("--input")
+}
+
+async fn row_with_notes(tasks: &TaskManager<'_>, task: TaskView) -> Result<Row> {
+    let has_notes = task.record.runs().iter().any(|run| run.notes > 0);
+    let notes = if has_notes { tasks.notes(task.id().as_str()).await? } else { Vec::new() };
+    Ok(Row { notes, ..task.into() })
+}
+
 async fn act(remote: &Remote, output: &Output, action: Action) -> Result<u8> {
     let subagents = remote.middleware(if let Action::Start { graph, .. } = &action {
         graph
@@ -150,32 +199,47 @@ async fn act(remote: &Remote, output: &Output, action: Action) -> Result<u8> {
             .clone()
             .map_or(Ok(task), |why| Err(TaskError::from(ClientError::Unreachable(why))))
     };
-    let show = |task: TaskView| {
-        let row = task.into();
+    let show = async |task: TaskView| {
+        let row = row_with_notes(&tasks, task).await?;
         output.detail(&row);
-        exit_code(&row)
+        anyhow::Ok(exit_code(&row))
     };
     let is_sent =
         |task: &TaskView| task.record.latest().run_id.is_some() || task.status().is_terminal();
     let has_stopped = |task: &TaskView| !task.status().is_working();
+    let waits =
+        matches!(action, Action::Start { wait: true, .. } | Action::Retry { wait: true, .. });
     let sent = match action {
-        Action::Start { graph: _, text, wait } => {
-            let task =
-                tasks.start(NewTask::new(SERVER, instruction(text)?).without_parent()).await?;
-            if wait {
-                let ended =
-                    until(&tasks, output, None, |tasks| tasks.iter().all(has_stopped)).await;
-                return Ok(show(
-                    ended.with_context(|| format!("task {} was started", task.id()))?.remove(0),
-                ));
-            }
-            task
+        Action::Start { text, input, .. } => {
+            let task = NewTask::new(SERVER, instruction(text)?).without_parent();
+            let input = input.map(|given| read_input(&given)).transpose()?;
+            tasks.start(input.into_iter().fold(task, NewTask::with_input)).await?
         }
-        Action::Check { id } => return Ok(show(attach(&id).await?)),
-        Action::Update { id, text, enqueue } => {
+        Action::Retry { id, .. } => {
             attach(&id).await?;
-            let strategy =
-                if enqueue { UpdateStrategy::Enqueue } else { UpdateStrategy::Interrupt };
+            tasks.retry(&id).await?
+        }
+        Action::Check { id } => return show(attach(&id).await?).await,
+        Action::Save { id, folder } => {
+            let task = attach(&id).await?;
+            if task.status().is_working() {
+                output.failure(&format!("it has no result yet: it is {}", task.status()));
+                return Ok(UNFINISHED);
+            }
+            let saved = tasks.save_files(&id, folder).await?;
+            output.saved(&saved);
+            return Ok(if saved.iter().all(Result::is_ok) { 0 } else { UNDONE });
+        }
+        Action::Update { id, text, enqueue, steer } => {
+            let task = attach(&id).await?;
+            if steer && task.status().is_working() && !task.takes_steers() {
+                warn("This task can't be steered, so the message is queued until its run ends.");
+            }
+            let strategy = match (steer, enqueue) {
+                (true, _) => UpdateStrategy::Steer,
+                (_, true) => UpdateStrategy::Enqueue,
+                _ => UpdateStrategy::Interrupt,
+            };
             tasks.update(&id, Instruction::new(instruction(text)?).with_strategy(strategy)).await?
         }
         Action::Cancel { id } => {
@@ -184,7 +248,7 @@ async fn act(remote: &Remote, output: &Output, action: Action) -> Result<u8> {
                 Err(TaskError::Unconfirmed(ClientError::StillRunning)) => tasks.check(&id).await?,
                 stopped => stopped?,
             };
-            return Ok(if show(task) == UNFINISHED { UNFINISHED } else { 0 });
+            return Ok(if show(task).await? == UNFINISHED { UNFINISHED } else { 0 });
         }
         Action::List { status, limit } => {
             output.table(
@@ -205,18 +269,30 @@ async fn act(remote: &Remote, output: &Output, action: Action) -> Result<u8> {
                 .into_iter()
                 .map(|task| (task.id().clone(), task))
                 .collect();
-            let rows: Vec<Row> =
-                ids.iter().filter_map(|id| Some(ended.get(id.trim())?.clone().into())).collect();
+            let named = ids.iter().filter_map(|id| ended.get(id.trim()).cloned());
+            let rows = try_join_all(named.map(|task| row_with_notes(&tasks, task))).await?;
             output.details(&rows);
             let codes =
                 rows.iter().filter(|row| !any || !row.seen.status.is_working()).map(exit_code);
             return Ok(codes.max_by_key(|code| (*code == FAILED, *code)).unwrap_or(UNFINISHED));
         }
-        Action::Answer { id, text, question } => {
-            answer(remote, output, &tasks, attach(&id).await?, question, text).await?
+        Action::Answer { id, text, kind, question } => {
+            let value = match kind {
+                Some(AnswerKind::Text) => text.into(),
+                Some(AnswerKind::Json) => {
+                    parse_json(text.as_bytes()).map_err(anyhow::Error::msg)?
+                }
+                None => typed_answer(&text),
+            };
+            answer(remote, output, &tasks, attach(&id).await?, question, value).await?
         }
         Action::Follow { id } => return follow(remote, &tasks, output, attach(&id).await?).await,
     };
+    if waits {
+        let ended = until(&tasks, output, None, |tasks| tasks.iter().all(has_stopped)).await;
+        return show(ended.with_context(|| format!("task {} was started", sent.id()))?.remove(0))
+            .await;
+    }
     // Nobody would send it once this process has ended.
     let sent = if is_sent(&sent) {
         sent
@@ -236,7 +312,7 @@ async fn answer(
     tasks: &TaskManager<'_>,
     task: TaskView,
     meant: Option<String>,
-    text: String,
+    value: Value,
 ) -> Result<TaskView> {
     let open =
         task.question().ok_or_else(|| TaskError::NotWaiting(task.status().clone()))?.id.clone();
@@ -251,7 +327,7 @@ async fn answer(
     if let Some(why) = refusal {
         bail!("nothing was answered: {why}.\n{}", output.asks(&row).unwrap_or_default());
     }
-    Ok(tasks.answer(row.task.task_id.as_str(), &open, text).await?)
+    Ok(tasks.answer(row.task.task_id.as_str(), &open, value).await?)
 }
 
 /// Shows the tasks' progress until `is_over` says so, or the limit passes.
@@ -300,7 +376,7 @@ async fn follow(
         messages.iter().skip(shown).for_each(|message| output.message(message));
         shown = messages.len();
         if !task.status().is_working() {
-            let mut row = Row::from(task);
+            let mut row = row_with_notes(tasks, task).await?;
             // For a person, the result is the last message above.
             row.seen.result.take_if(|_| !output.json);
             output.detail(&row);

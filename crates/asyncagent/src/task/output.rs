@@ -1,9 +1,12 @@
 //! Tasks as a table for a person, or as JSON for a script.
 
-use std::io::{self, IsTerminal, Write};
+use std::{
+    io::{self, IsTerminal, Write},
+    path::PathBuf,
+};
 
-use asyncagent_core::{Message, Observation, Role, Status, TaskRef, one_line};
-use asyncagent_middleware::TaskView;
+use asyncagent_core::{Message, Observation, Question, Role, Status, TaskRef, one_line};
+use asyncagent_middleware::{TaskError, TaskView};
 use serde_json::{Value, json};
 
 use crate::terminal::{harmless, say, warn};
@@ -14,6 +17,7 @@ pub struct Row {
     pub graph_id: String,
     pub description: String,
     pub seen: Observation,
+    pub notes: Vec<String>,
 }
 
 pub struct Output {
@@ -32,13 +36,14 @@ impl From<TaskView> for Row {
             graph_id: record.graph_id.to_string(),
             description: record.description.to_string(),
             seen,
+            notes: Vec::new(),
         }
     }
 }
 
 impl Row {
     fn to_json(&self) -> Value {
-        let Self { task, graph_id, description, seen } = self;
+        let Self { task, graph_id, description, seen, notes } = self;
         let attachments: Vec<_> =
             seen.result.iter().flat_map(|result| result.attachments()).collect();
         let question = seen.question.as_ref().filter(|_| seen.status == Status::Waiting);
@@ -46,6 +51,8 @@ impl Row {
             "task_id": task.task_id, "run_id": task.run_id, "graph_id": graph_id, "description": description,
             "status": seen.status, "result": seen.result.as_ref().map(|result| result.text()), "attachments": attachments,
             "result_is_earlier": seen.result_is_earlier,
+            "data": seen.data, "files": seen.files, "notes": notes,
+            "approval": question.and_then(Question::approval),
             "error": seen.error, "question": question.map(|question| &question.value),
             "question_id": question.map(|question| &question.id),
             "progress": seen.progress, "usage": seen.usage,
@@ -93,13 +100,33 @@ impl Output {
             return print_json(&row.to_json());
         }
         say(&row.summary());
-        let Observation { result, error, .. } = &row.seen;
+        row.notes.iter().for_each(|note| say(&format!("note: {}", note.replace('\n', "\n  "))));
+        let Observation { result, data, files, error, .. } = &row.seen;
         if row.seen.result_is_earlier {
             warn(Observation::EARLIER);
         }
         result.iter().for_each(|result| say(&result.text()));
+        data.iter().for_each(|data| print_json(data));
+        files.iter().for_each(|file| {
+            say(&format!("file: {} ({} bytes)", one_line(&file.name, 1_024), file.size))
+        });
         error.iter().for_each(|error| say(&format!("error: {error}")));
         self.asks(row).iter().for_each(|question| say(question));
+    }
+
+    pub fn saved(&self, files: &[Result<PathBuf, TaskError>]) {
+        let paths = files.iter().flatten().map(|path| path.display().to_string());
+        let errors = files.iter().filter_map(|file| file.as_ref().err()).map(TaskError::to_string);
+        errors.clone().for_each(|error| warn(&format!("error: {error}")));
+        if self.json {
+            return print_json(
+                &json!({"saved": Vec::from_iter(paths), "errors": Vec::from_iter(errors)}),
+            );
+        }
+        if files.is_empty() {
+            warn("Its result has no files.");
+        }
+        paths.for_each(|path| say(&path));
     }
 
     /// The open question, and the command that answers it.
@@ -137,7 +164,7 @@ impl Output {
         let width =
             rows.iter().map(|row| cell(&row.graph_id, 24).chars().count()).fold(5, usize::max);
         say(&format!("{:36}  {:9}  {:width$}  DESCRIPTION", "TASK", "STATUS", "GRAPH"));
-        for Row { task, graph_id, description, seen } in rows {
+        for Row { task, graph_id, description, seen, .. } in rows {
             let colour = match seen.status {
                 Status::Success => 32,
                 Status::Error | Status::Timeout => 31,

@@ -63,6 +63,7 @@ impl Remote {
                     task: entry.task,
                     graph_id: entry.graph_id,
                     seen: seen?,
+                    notes: Vec::new(),
                 })
             });
         let mut rows = rows.collect::<Result<Vec<_>>>()?;

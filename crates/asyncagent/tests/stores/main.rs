@@ -4,6 +4,7 @@
 mod common;
 mod damage;
 mod growth;
+mod steering;
 mod upgrade;
 mod work;
 
