@@ -53,7 +53,7 @@ async fn run_all(
     let end_wait = async {
         tokio::select! {
             biased;
-            () = view.run.steered() => {}
+            () = view.run.steer_queued() => {}
             () = user_wrote => {}
         }
     };

@@ -1,6 +1,6 @@
 //! One attempt's working copy of the conversation, and its writes to the thread.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use asyncagent_asgi_local::{GraphError, RunContext, Step};
 use asyncagent_core::{
@@ -31,8 +31,8 @@ pub(crate) struct Session<'a> {
     pub tokens: u64,
     /// Tokens spent on a reply that isn't stored, which the next one accounts for.
     pub unbilled: Usage,
-    /// Tokens of its tasks on other servers, which the next reply's step adds to the thread's.
-    usage_elsewhere: Usage,
+    /// The tokens of tasks on other servers that steps have counted, until `conversation` has them.
+    counted: Mutex<BTreeMap<TaskId, Usage>>,
     /// How often the model has been asked to make its reply fit the output schema.
     pub corrections: usize,
     /// Whether the run has a message that could stand as its result.
@@ -66,7 +66,7 @@ impl<'a> Session<'a> {
             steps: history.steps,
             tokens: run.run().usage.total_tokens,
             unbilled: Usage::default(),
-            usage_elsewhere: Usage::default(),
+            counted: Mutex::default(),
             corrections: 0,
             has_replied: run.run().reply.is_some(),
             is_after_a_question: run.has_used_an_answer(),
@@ -88,25 +88,24 @@ impl<'a> Session<'a> {
     }
 
     pub fn step(&self, command: &Command) -> Step {
-        match &self.agent.subagents {
-            Some(subagents) => saving(subagents, &self.conversation, command),
-            None => command.messages.clone().into(),
+        let Some(subagents) = &self.agent.subagents else { return command.messages.clone().into() };
+        let mut step = saving(subagents, &self.conversation, command);
+        // The engine adds up the tasks that it has itself.
+        for record in command.tasks.iter().filter(|record| record.location != Location::InProcess) {
+            let saved = self.conversation.tasks.get(record.task_id.as_str()).map(TaskRecord::usage);
+            let mut counted = self.counted.lock();
+            let before = counted.entry(record.task_id.clone()).or_insert(saved.unwrap_or_default());
+            step.usage_elsewhere += record.usage().since(*before);
+            *before = record.usage().max(*before);
         }
+        step
     }
 
     /// Takes in what has been saved.
-    pub fn apply(&mut self, command: Command) {
-        self.unshelved.extend(command.tasks.iter().map(|record| record.task_id.clone()));
-        let Command { messages, tasks } = command;
-        for record in tasks {
-            // The engine adds up the tasks that it has itself.
-            if record.location != Location::InProcess {
-                let before = self.conversation.tasks.get(record.task_id.as_str());
-                self.usage_elsewhere +=
-                    record.usage().since(before.map(TaskRecord::usage).unwrap_or_default());
-            }
-            self.conversation.tasks.merge(record);
-        }
+    pub fn apply(&mut self, Command { messages, tasks }: Command) {
+        self.unshelved.extend(tasks.iter().map(|record| record.task_id.clone()));
+        self.counted.get_mut().clear();
+        tasks.into_iter().for_each(|record| self.conversation.tasks.merge(record));
         messages.into_iter().for_each(|message| self.conversation.push(message));
     }
 
@@ -162,7 +161,6 @@ impl<'a> Session<'a> {
         step.spends_answers = !relays && !self.is_after_a_question;
         self.shelve(&mut step);
         step.standby = launches.then_some(true);
-        step.usage_elsewhere = std::mem::take(&mut self.usage_elsewhere);
         Ok(self.run.save(step).await?)
     }
 
@@ -170,7 +168,6 @@ impl<'a> Session<'a> {
         let has_unheard = reply.is_none() && self.unheard().next().is_some();
         let standby = self.conversation.tasks.open().len() > 0 || has_unheard;
         let mut step = Step::from(Vec::from_iter(reply)).with_standby(standby);
-        step.usage_elsewhere = std::mem::take(&mut self.usage_elsewhere);
         if !step.messages.is_empty() {
             self.shelve(&mut step);
         }

@@ -5,7 +5,7 @@ use std::sync::{Arc, atomic::Ordering};
 use asyncagent_core::{File, Observation, Role, RunId, Status, ThreadId, Usage};
 use serde_json::Value;
 
-use crate::{Letter, Run, Server, ServerError, Thread};
+use crate::{Letter, Run, RunQuery, Server, ServerError, Thread};
 
 type Result<T> = std::result::Result<T, ServerError>;
 
@@ -48,6 +48,9 @@ impl Server {
         if run.status.is_working() {
             return Ok(seen);
         }
+        if run.started_at.is_none() && run.next_run.is_none() && run.number + 1 < thread.run_count {
+            seen.next_run = Box::pin(self.run_after(thread, run)).await?;
+        }
         if let Some(reply) = run.reply {
             let message = self.messages(&run.thread_id, reply..reply + 1).await?.pop();
             seen.result = message.map(|message| message.content);
@@ -63,6 +66,14 @@ impl Server {
             seen.drop_text_that_repeats_data();
         }
         Ok(seen)
+    }
+
+    /// A run that was cancelled in the queue isn't at hand when the next is made, so it has no link.
+    async fn run_after(&self, thread: &Thread, run: &Run) -> Result<Option<RunId>> {
+        // The margin is for runs that were made after the thread was read.
+        let limit = Some((thread.run_count - run.number) as usize + 100);
+        let latest_first = self.runs(&RunQuery { limit, ..RunQuery::on(&thread.id) }).await?;
+        Ok(latest_first.iter().rfind(|later| later.number > run.number).map(|next| next.id.clone()))
     }
 
     fn progress_of(&self, run: &Run, usage: Usage) -> Observation {

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering;
 
 use asyncagent_core::Message;
 
-use crate::{RunContext, ServerError, Step};
+use crate::{RunContext, ServerError, Step, Thread};
 
 const STEER: &str = "steer";
 
@@ -50,18 +50,28 @@ impl RunContext {
         self.shared().worker.thread.lock().has_steer()
     }
 
-    /// Resolves once a steer waits to be read. It fits in a `select!` beside a long wait.
+    /// Resolves once a steer can be read, which none can while a saved tool call lacks its result.
+    /// It fits in a `select!` beside a long wait.
     pub async fn steered(&self) {
+        self.until(Thread::can_take_steer).await;
+    }
+
+    /// Resolves once a steer has come, so that a tool call that only waits can end early.
+    pub async fn steer_queued(&self) {
+        self.until(Thread::has_steer).await;
+    }
+
+    async fn until(&self, is_so: fn(&Thread) -> bool) {
         self.shared().worker.reads_inbox.store(true, Ordering::Relaxed);
         let mut changes = self.server().subscribe(self.thread_id());
-        while !self.has_steer() {
+        while !is_so(&self.shared().worker.thread.lock()) {
             changes.changed().await;
         }
     }
 
     async fn take_steers(&self, reading: &mut Reading) -> Result<Vec<Message>, ServerError> {
         self.shared().worker.reads_inbox.store(true, Ordering::Relaxed);
-        if reading.ungiven_from.is_none() && !self.has_steer() {
+        if reading.ungiven_from.is_none() && !self.shared().worker.thread.lock().can_take_steer() {
             return Ok(Vec::new());
         }
         let from = *reading.ungiven_from.get_or_insert(self.message_count());

@@ -168,6 +168,11 @@ impl Thread {
         })
     }
 
+    /// Nothing can come between a tool call and its result.
+    pub(crate) fn can_take_steer(&self) -> bool {
+        self.has_steer() && !self.has_open_calls()
+    }
+
     /// One of the runs that it holds: the live ones and the last.
     pub fn run(&self, id: &RunId) -> Option<&Arc<Run>> {
         let queued = self.queue.iter().map(|(run, _)| run);

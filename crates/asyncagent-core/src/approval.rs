@@ -186,9 +186,13 @@ impl Approval {
         let mut decisions = match answer {
             // Sent on as a reason, a decision with a slip in it would refuse the call.
             Value::String(text) if text.trim_start().starts_with(['{', '[']) => {
-                let pasted = serde_json::from_str(text);
-                return self
-                    .decide(&pasted.map_err(|error| format!("it isn't valid JSON ({error})"))?);
+                match serde_json::from_str(text) {
+                    Ok(pasted) => return self.decide(&pasted),
+                    Err(error) if text.contains(['{', '"']) => {
+                        return Err(format!("it isn't valid JSON ({error})"));
+                    }
+                    Err(_) => vec![Decision::refuse(text.trim()); count],
+                }
             }
             Value::Array(each) => each.iter().map(read_decision).collect::<Result<_, _>>()?,
             Value::Object(fields) if fields.contains_key("decisions") => match &fields["decisions"]

@@ -4,7 +4,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{Message, Role, ToolCall};
+use crate::{Message, Question, Role, ToolCall};
 
 /// Why a tool call has no result of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -84,8 +84,19 @@ impl OpenCalls {
 
     /// Gives every open call a stand-in result.
     pub fn close(&mut self, history: &mut Vec<Message>, reason: Unanswered) {
-        let calls = self.0.drain(..).map(|(id, name)| ToolCall::new(id, name, Value::Null));
-        history.extend(calls.map(|call| reason.result_for(&call)));
+        history.extend(self.drain().map(|call| reason.result_for(&call)));
+    }
+
+    /// The same, once this question has been dropped.
+    pub fn close_for(&mut self, history: &mut Vec<Message>, dropped: &Question) {
+        history.extend(self.drain().map(|call| match dropped.holds_up(&call) {
+            true => Unanswered::Dropped.result_for(&call),
+            false => Unanswered::Interrupted.result_for(&call),
+        }));
+    }
+
+    fn drain(&mut self) -> impl Iterator<Item = ToolCall> {
+        self.0.drain(..).map(|(id, name)| ToolCall::new(id, name, Value::Null))
     }
 }
 

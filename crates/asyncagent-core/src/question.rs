@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::Approval;
+use crate::{Approval, ToolCall};
 
 /// The field that marks a question as one that a task passes up from a task of its own.
 const RELAYED_FOR: &str = "asked_by_task";
@@ -33,6 +33,17 @@ impl Question {
     /// The calls that it asks a person to allow, if it is such a question.
     pub fn approval(&self) -> Option<Approval> {
         Approval::read(&self.value)
+    }
+
+    /// Whether it is about this tool call, which then hasn't run. Any other open call may have
+    /// done work before it asked.
+    pub fn holds_up(&self, call: &ToolCall) -> bool {
+        match self.value["call"].as_str() {
+            Some(which) => which.strip_suffix(&call.id).is_some_and(|rest| rest.ends_with('/')),
+            None => {
+                self.approval().is_some_and(|it| it.calls.iter().any(|own| own.name == call.name))
+            }
+        }
     }
 
     /// The same question, with an approval's calls also in the fields that LangChain's clients read.

@@ -85,6 +85,12 @@ pub struct RunRecord {
     /// Whether the model has been told how it ended.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub reported: bool,
+    /// Whether it took the answer to a question, and no instruction.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_answer: bool,
+    /// Whether it has put a question to the model, which an update would answer.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub asks_supervisor: bool,
     /// The ids of its questions that the model has been told of.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub reported_questions: BTreeSet<String>,
@@ -120,6 +126,8 @@ impl RunRecord {
             cancel_requested: false,
             superseded: false,
             reported: false,
+            is_answer: false,
+            asks_supervisor: false,
             reported_questions: BTreeSet::new(),
             notes: 0,
             reported_notes: 0,
@@ -170,6 +178,8 @@ impl RunRecord {
             self.observed_at = other.observed_at;
         }
         self.number = self.number.max(other.number);
+        self.is_answer |= other.is_answer;
+        self.asks_supervisor |= other.asks_supervisor;
         self.requested_at = self.requested_at.max(other.requested_at);
         self.run_id = cmp::max(&self.run_id, &other.run_id).clone();
         self.unsent = cmp::max(&self.unsent, &other.unsent).clone();
@@ -275,11 +285,17 @@ impl TaskRecord {
     }
 
     /// What it was told after its description, in order, but for what was cancelled or never sent.
-    /// `None` if that came to over 128 KiB, or the task was adopted, so that not all is known.
+    /// `None` if not all is known: it came to over 128 KiB, or somebody else gave some of it.
     pub fn follow_ups(&self) -> Option<Vec<Arc<str>>> {
         let mut follow_ups = self.follow_ups.clone();
         follow_ups.strike(|key| self.run(key).is_some_and(RunRecord::came_to_nothing));
-        (follow_ups.is_whole() && !self.is_adopted).then(|| follow_ups.standing())
+        let is_known = |run: &RunRecord| {
+            run.is_answer
+                || run.came_to_nothing()
+                || follow_ups.iter().any(|(_, key, _)| *key == run.key)
+        };
+        let are_known = !self.is_adopted && self.runs[1..].iter().all(is_known);
+        (follow_ups.is_whole() && are_known).then(|| follow_ups.standing())
     }
 
     /// When its status was last seen.

@@ -6,6 +6,10 @@ use crate::one_line;
 
 /// How many of a value's faults are named.
 const SHOWN: usize = 8;
+/// A schema that is meant to check something has one of these at its top.
+const CHECKS: &str = "type properties required items enum const $ref $dynamicRef allOf anyOf oneOf not if \
+    additionalProperties patternProperties prefixItems pattern minimum maximum minLength maxLength minItems maxItems";
+const NOTES: &str = "title description default examples definitions";
 
 /// A JSON Schema, ready to check values. Clones are cheap.
 #[derive(Clone, Debug)]
@@ -19,8 +23,18 @@ pub struct SchemaError(String);
 impl Schema {
     /// Compiles a schema. A `$ref` may lead only into the schema itself: nothing is fetched.
     pub fn new(schema: Value) -> Result<Self, SchemaError> {
-        if !schema.is_object() {
+        let Some(keys) = schema.as_object().map(|fields| fields.keys()) else {
             return Err(SchemaError("a JSON Schema must be an object".into()));
+        };
+        let is_among = |words: &str, key: &str| words.split(' ').any(|word| word == key);
+        if !keys.clone().any(|key| is_among(CHECKS, key))
+            && let Some(key) =
+                keys.clone().find(|key| !key.starts_with('$') && !is_among(NOTES, key))
+        {
+            let key = one_line(key, 60);
+            return Err(SchemaError(format!(
+                "it would check nothing: it has `{key}`, and no keyword such as `type` at its top"
+            )));
         }
         match jsonschema::validator_for(&schema) {
             Ok(validator) => Ok(Self(Arc::new((schema, validator)))),

@@ -43,7 +43,7 @@ async fn a_steer_reaches_the_live_run_and_the_work_has_one_outcome() {
         host.subagents.wake(&host.conversation).await;
         assert_says(host.notices().await, "<status>running</status>");
         for message in ["left", "right", "stop"] {
-            assert!(!steer(&mut host, &id, message).await.to_string().contains("queued"));
+            assert!(!steer(&mut host, &id, message).await.to_string().contains("can't be steered"));
         }
         let notices = host.drain().await;
         assert_says(&notices, "<result>go left right stop</result>");

@@ -259,11 +259,12 @@ async fn a_task_that_its_server_forgot_starts_over_from_all_its_instructions_in_
     let mut id = started["task_id"].as_str().unwrap().to_owned();
     host.update(&id, "cancelled").await;
     host.on("cancel", &id).await;
+    const LATER: &str = "\n\nA later instruction:\n";
     let mut expected = "first".to_owned();
     for n in 0..40 {
         host.update(&id, &n.to_string()).await;
         host.notices().await;
-        expected += &format!(",{n}");
+        expected += &format!("{LATER}{n}");
     }
     for extra in ["", "last"] {
         server.delete_thread(&id.as_str().into()).await.unwrap();
@@ -273,6 +274,43 @@ async fn a_task_that_its_server_forgot_starts_over_from_all_its_instructions_in_
         let _unsaved = host.subagents.run_tools(&host.conversation).await;
         id = host.run_tools().await[0]["task_id"].as_str().unwrap().into();
     }
-    assert_says(host.drain().await, &format!(r#"<result>{expected},last {{"n":1}}</result>"#));
+    assert_says(
+        host.drain().await,
+        &format!(r#"<result>{expected}{LATER}last {{"n":1}}</result>"#),
+    );
     assert_eq!(server.count(&ThreadQuery::default()).await, Ok(1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_task_does_not_start_over_without_a_follow_up_that_somebody_else_gave() {
+    let server = server().await;
+    let mut host = Host::new(&server, worker());
+    let id = host.start("sleep: 30").await;
+    let theirs = NewRun::new("worker", vec![Message::human("sleep: 60")]);
+    server.create_run(&id.as_str().into(), theirs).await.unwrap();
+    pass(40).await;
+    host.notices().await;
+    server.delete_thread(&id.as_str().into()).await.unwrap();
+    assert_says(host.drain().await, "The task is lost");
+    let retried = host.subagents.manage(&mut host.conversation).retry(&id).await;
+    assert_eq!(retried.err(), Some(TaskError::InstructionsLost));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_retry_after_a_cancel_asks_the_person_again() {
+    let server = Server::start().await;
+    server.register("worker", |run: RunContext| async move {
+        run.ask("Deploy?")?;
+        tokio::time::sleep(Duration::from_secs(60)).await;
+        Ok("deployed")
+    });
+    let mut host = Host::new(&server, worker());
+    let id = host.start("go").await;
+    host.drain().await;
+    let answered = host.approve(&id).await;
+    host.conversation.apply(answered);
+    pass(1).await;
+    host.on("cancel", &id).await;
+    host.call("update", json!({"task_id": id, "retry": true, "message": ""})).await;
+    assert_says(host.drain().await, "<question>Deploy?</question>");
 }

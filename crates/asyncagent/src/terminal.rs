@@ -79,8 +79,27 @@ impl Write for Log {
 pub fn parse_json(bytes: &[u8]) -> Result<serde_json::Value, String> {
     let text = str::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
     let text = text.ok_or("it isn't UTF-8, as JSON must be: save it as UTF-8")?;
-    serde_json::from_str(text.trim_start_matches('\u{feff}'))
-        .map_err(|error| format!("it isn't valid JSON: {error}"))
+    let json = serde_json::from_str(text.trim_start_matches('\u{feff}'))
+        .map_err(|error| format!("it isn't valid JSON: {error}"))?;
+    let is_rounded = |word: &&str| {
+        let is_whole = word.trim_start_matches('-').bytes().all(|byte| byte.is_ascii_digit());
+        let read = word.parse::<serde_json::Number>().ok().filter(|_| is_whole && word.len() > 19);
+        read.is_some_and(|number| number.is_f64() && has_number(&json, &number))
+    };
+    match text.split(|c: char| c.is_whitespace() || ",:[]{}".contains(c)).find(is_rounded) {
+        Some(number) => {
+            Err(format!("the number {number} needs more than 64 bits: put it in quotes"))
+        }
+        None => Ok(json),
+    }
+}
+
+fn has_number(json: &serde_json::Value, wanted: &serde_json::Number) -> bool {
+    match json {
+        serde_json::Value::Array(all) => all.iter().any(|it| has_number(it, wanted)),
+        serde_json::Value::Object(all) => all.values().any(|it| has_number(it, wanted)),
+        other => other.as_number() == Some(wanted),
+    }
 }
 
 /// An answer as a person typed it. A JSON object or list is that, and anything else is text.

@@ -168,6 +168,8 @@ impl Edit {
         let Thread { queue, current, last, .. } = &mut self.thread;
         if let Some(before) =
             queue.last_mut().map(|(run, _)| run).or(current.as_mut()).or(last.as_mut())
+// What follows it may have been cancelled in the queue, and keeps its place.
+&& before.next_run.is_none()
         {
             let linked = Arc::make_mut(before);
             (linked.next_run, linked.answered) = (Some(run.id.clone()), run.is_answer());
@@ -439,9 +441,9 @@ impl Edit {
                 .open_calls
                 .close(&mut self.change.messages, Unanswered::Interrupted);
         }
-        match self.thread.has_open_calls() {
-            true => self.thread.open_calls.close(&mut self.change.messages, Unanswered::Dropped),
-            false => self.append([Message::system(DROPPED)]),
+        match self.thread.question().filter(|_| self.thread.has_open_calls()).cloned() {
+            Some(asked) => self.thread.open_calls.close_for(&mut self.change.messages, &asked),
+            None => self.append([Message::system(DROPPED)]),
         }
     }
 
@@ -470,6 +472,20 @@ impl Edit {
     fn delete(&mut self, run: Arc<Run>) {
         let run = self.end(Arc::unwrap_or_clone(run), Status::Cancelled);
         self.change.runs.retain(|known| known.id != run.id);
+        self.forget(run);
+    }
+
+    /// The next run takes its place after the one before it.
+    fn forget(&mut self, run: Arc<Run>) {
+        let Thread { queue, current, last, .. } = &mut self.thread;
+        let mut held = queue.iter_mut().map(|(run, _)| run).chain(current).chain(last);
+        if let Some(before) = held.find(|before| before.next_run.as_ref() == Some(&run.id)) {
+            let unlinked = Arc::make_mut(before);
+            unlinked.next_run.clone_from(&run.next_run);
+            unlinked.answered &= !run.is_answer() || run.status != Status::Cancelled;
+            let before = before.clone();
+            self.record(&before);
+        }
         self.change.deleted_runs.push(run);
     }
 
@@ -507,7 +523,7 @@ impl Edit {
             return Err(ServerError::Busy);
         }
         self.thread.last.take_if(|_| is_last);
-        self.change.deleted_runs.push(run);
+        self.forget(run);
         Ok(())
     }
 

@@ -37,7 +37,12 @@ impl Edit {
         // A follow-up that was cancelled before it began has left nothing to go on from.
         let has_work = |last: &&Arc<Run>| last.started_at.is_some() || !last.input.is_empty();
         let failed = self.thread.latest().filter(has_failed).filter(has_work);
-        go_on_from(failed.ok_or(ServerError::NothingToRetry)?, run, Sequel::Retry);
+        let failed = failed.ok_or(ServerError::NothingToRetry)?;
+        go_on_from(failed, run, Sequel::Retry);
+        if failed.status == Status::Cancelled {
+            // Whoever said yes may be the one who cancelled.
+            (run.answers.start, run.inline_answers) = (run.answers.end, Vec::new());
+        }
         (run.reply, run.usage) = (None, Usage::default());
         (run.work.retried_at, run.work.retries) = (Some(self.position()), run.work.retries + 1);
         Ok(())
@@ -45,7 +50,7 @@ impl Edit {
 
     /// Hands the work, with its worker, to each steer that is next in the queue.
     pub(super) fn take_steers(&mut self) {
-        while self.thread.has_steer() && !self.thread.has_open_calls() {
+        while self.thread.can_take_steer() {
             let Some(mut before) = self.thread.current.take() else { return };
             let (mut steer, input) = self.thread.queue.remove(0);
             let (run, start) = (Arc::make_mut(&mut steer), self.position());

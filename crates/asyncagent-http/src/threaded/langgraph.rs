@@ -1,8 +1,8 @@
 //! LangGraph Server, Aegra, and the minimal servers that people write for deepagents.
 
 use asyncagent_core::{
-    ClientError, JsonMap, Message, Observation, Question, Role, RunRequest, Status, TaskRef,
-    ThreadId, Unanswered, async_trait, mend,
+    ClientError, JsonMap, Message, Observation, OpenCalls, Question, Role, RunRequest, Status,
+    TaskRef, ThreadId, Unanswered, async_trait,
 };
 use serde_json::{Value, json};
 
@@ -200,15 +200,19 @@ impl Dialect for Langgraph {
         thread: &ThreadId,
     ) -> Result<Vec<Message>, ClientError> {
         let state = http.optional(http.get(&["threads", thread.as_str(), "state"])?).await?;
-        let Some(state) = state.filter(|state| open_question(state).is_some()) else {
+        let Some((asked, state)) = state.and_then(|state| Some((open_question(&state)?, state)))
+        else {
             return Ok(Vec::new());
         };
         let mut messages = wire::messages(&state["values"]["messages"]);
         let last_turn = messages.split_off(
             messages.iter().rposition(|message| message.role != Role::Tool).unwrap_or(0),
         );
-        let known = last_turn.len();
-        let mut results = mend(last_turn, Unanswered::Dropped).split_off(known);
+        let (mut open, mut results) = (OpenCalls::default(), Vec::new());
+        for message in last_turn {
+            open.append(&mut Vec::new(), message, Unanswered::Interrupted);
+        }
+        open.close_for(&mut results, &asked);
         for result in &mut results {
             // The server then stores it once, however often it is sent.
             result.id = result

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use asyncagent_core::{ClientError, File, Observation, Status, TaskRef};
+use asyncagent_core::{ClientError, Observation, Status, TaskRef};
 use serde_json::Value;
 
 use super::{Dialect, Threaded, run::WireRun};
@@ -21,16 +21,18 @@ impl<D: Dialect> Threaded<D> {
         self.dialect.outcome(&self.http, &task, run, earlier, &mut seen).await
     }
 
-    /// Of a run's `files`, those that no earlier result has had and that the task wasn't given.
-    async fn written(
+    /// Leaves in an outcome only what this run made: the thread's state also has the files that the
+    /// task was given, and the files and data of earlier results.
+    async fn keep_what_is_new(
         &self,
         task: &TaskRef,
-        run: &WireRun,
-        earlier: &[WireRun],
+        (run, earlier): (&WireRun, &[WireRun]),
         now: &Value,
-    ) -> Result<Vec<File>, ClientError> {
-        if now.as_object().is_none_or(|files| files.is_empty()) {
-            return Ok(Vec::new());
+        seen: &mut Observation,
+    ) -> Result<(), ClientError> {
+        let has_both = seen.data.is_some() && seen.result.is_some();
+        if !has_both && now["files"].as_object().is_none_or(|files| files.is_empty()) {
+            return Ok(());
         }
         let gave_a_result = |place: &usize| {
             earlier[*place].status == Status::Success
@@ -41,9 +43,11 @@ impl<D: Dialect> Threaded<D> {
             Some(place) => self.values_after(task, &earlier[place], &earlier[..place]).await?,
             None => Value::Null,
         };
+        seen.data.take_if(|data| has_both && **data == before["structured_response"]);
         let since = earlier[last.map_or(0, |place| place + 1)..].iter().chain([run]);
         let old: Vec<_> = since.map(WireRun::input_files).chain([&before["files"]]).collect();
-        Ok(files::written(now, &old))
+        seen.files = files::written(&now["files"], &old);
+        Ok(())
     }
 
     pub(super) async fn file(&self, task: &TaskRef, name: &str) -> Result<Arc<[u8]>, ClientError> {
@@ -82,7 +86,7 @@ impl<D: Dialect> Threaded<D> {
             Err(error @ ClientError::BadReply(_)) => {
                 seen.error = Some(format!("Its output can't be read: {error}"))
             }
-            values => seen.files = self.written(task, &run, earlier, &values?["files"]).await?,
+            values => self.keep_what_is_new(task, (&run, earlier), &values?, &mut seen).await?,
         }
         // LangGraph gives every question of one step the same id.
         seen.question

@@ -33,14 +33,16 @@ impl WireRun {
         })
     }
 
-    /// The messages that it was created with.
+    /// The messages that it was created with. The last carries the input's other keys.
     pub fn input(&self) -> Vec<Message> {
-        let places = ["/kwargs/input/messages", "/input/messages", "/messages"];
-        places
-            .iter()
-            .find_map(|place| self.body.pointer(place))
-            .map(wire::messages)
-            .unwrap_or_default()
+        let places = ["/kwargs/input", "/input"].map(|place| self.body.pointer(place));
+        let input = places.into_iter().flatten().find(|input| input.get("messages").is_some());
+        let mut messages = wire::messages(&input.unwrap_or(&self.body)["messages"]);
+        let mut keys = input.and_then(Value::as_object).cloned().unwrap_or_default();
+        keys.remove("messages");
+        let last = messages.pop().map(|last| last.with_input(keys));
+        messages.extend(last);
+        messages
     }
 
     /// The `files` that it was created with.

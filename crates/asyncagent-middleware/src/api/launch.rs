@@ -86,6 +86,12 @@ impl<'a> Plan<'a> {
         }
     }
 
+    /// One message has it all, since a graph or a command acts on the last alone.
+    fn text(&self) -> String {
+        let later = self.follow_ups.iter().map(|text| format!("\n\nA later instruction:\n{text}"));
+        later.fold(self.description.into(), |text: String, later| text + &later)
+    }
+
     /// With no run, the record says only where the task may turn up.
     fn record(&self, task: Option<TaskRef>) -> TaskRecord {
         let (spec, now) = (&self.subagent.spec, clock::now());
@@ -248,7 +254,7 @@ impl TaskManager<'_> {
             Mode::Isolated => Vec::new(),
             Mode::Fork => mend(conversation.messages.iter().cloned(), Unanswered::Forked),
         };
-        messages.push(Message::human(plan.description).with_input(plan.input.clone()));
+        messages.push(Message::human(plan.text()).with_input(plan.input.clone()));
         let machine = || {
             (
                 Machine::new(plan.record(None), Some(subagent.spec.clone())),
@@ -263,11 +269,9 @@ impl TaskManager<'_> {
             (launch.metadata, launch.max_tasks) =
                 (lineage.to_metadata(&subagent.spec.name), Some(self.supervisor.max_tasks));
         }
-        launch = launch.described();
-        launch.run.messages.extend(plan.follow_ups.iter().map(|text| Message::human(&**text)));
         task.handle(Event::Order {
             key: *key,
-            order: Order::Launch(launch.into()),
+            order: Order::Launch(launch.described().into()),
             in_doubt: false,
         });
         Ok(self.launched(&task).await?)

@@ -2,7 +2,7 @@
 
 use asyncagent_core::{ClientError, Status, TaskRecord, UpdateStrategy, Uuid, new_id};
 
-use super::{Instruction, Plan, TaskError, TaskManager};
+use super::{Instruction, Plan, Sent, TaskError, TaskManager};
 use crate::driver::{LOOK_LIMIT, TaskView, within};
 
 impl TaskManager<'_> {
@@ -11,17 +11,17 @@ impl TaskManager<'_> {
     /// If its server has forgotten it, or keeps no steps, it starts over from all its instructions
     /// in order. That is a new task, so go by the id of the view that this gives.
     pub async fn retry(&self, task_id: &str) -> Result<TaskView, TaskError> {
-        self.run_again(&self.known(task_id)?, new_id(), &Instruction::new(""), false).await
+        Ok(self.run_again(&self.known(task_id)?, new_id(), &Instruction::new(""), false).await?.0)
     }
 
-    /// With text in the instruction, the task gets that too.
+    /// With text in the instruction, this is a follow-up, unless the task has to start over.
     pub(crate) async fn run_again(
         &self,
         record: &TaskRecord,
         key: Uuid,
         instruction: &Instruction,
         may_have_run: bool,
-    ) -> Result<TaskView, TaskError> {
+    ) -> Result<(TaskView, Sent), TaskError> {
         let record = &self.noted(self.inspect(record, None).await.1).record;
         if record.is_live() || *record.status() == Status::Success {
             return Err(TaskError::NotFailed(record.status().clone()));
@@ -32,10 +32,11 @@ impl TaskManager<'_> {
             match self.instruct(record, key, &instruction, false).await {
                 Err(TaskError::Client(ClientError::Unsupported(_)))
                     if record.follow_ups().is_some() => {}
-                sent => return sent.map(|_| self.view_of(record)),
+                sent => return sent.map(|sent| (self.view_of(record), sent)),
             }
         }
-        self.launch_once(&self.plan_to_start_over(record, key, instruction)?, may_have_run).await
+        let plan = self.plan_to_start_over(record, key, instruction)?;
+        Ok((self.launch_once(&plan, may_have_run).await?, Sent::Taken))
     }
 
     async fn is_forgotten(&self, record: &TaskRecord) -> Result<bool, ClientError> {

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use asyncagent_core::{ClientError, Status, TaskRecord, UpdateStrategy, Uuid, new_id};
+use asyncagent_core::{ClientError, Status, TaskRecord, UpdateStrategy, Uuid, new_id, one_line};
 use futures::future::join_all;
 use serde_json::Value;
 use tokio::time::timeout;
@@ -150,9 +150,7 @@ impl TaskManager<'_> {
     /// Notes what the record keeps of the instruction that made the run with this key.
     pub(crate) fn keep(&self, record: &TaskRecord, key: Uuid, instruction: &Instruction) {
         let mut record = self.view_of(record).record;
-        if !instruction.text.is_empty() {
-            record.remember(key, &instruction.text);
-        }
+        record.remember(key, &instruction.text);
         record.edit(key, |run| run.failures_before = instruction.failures_before);
         self.note(&record);
     }
@@ -192,13 +190,27 @@ impl TaskManager<'_> {
         in_doubt: bool,
     ) -> Result<Sent, TaskError> {
         let task = self.task(record);
-        if !in_doubt && *record.status() == Status::Waiting {
+        let asker = record.latest();
+        if asker.status == Status::Waiting
+            && asker.asks_supervisor
+            && !asker.reported_questions.is_empty()
+        {
+            // Kept for later, an answer would drop its question and pass for a new task.
+            if in_doubt {
+                let cause =
+                    "the call was cut off, and may have answered the task's question".into();
+                return Err(ClientError::OutcomeUnknown { thread_id: None, cause }.into());
+            }
             let (_, view) = self.inspect(record, None).await;
-            if view.question_put_to_the_model().is_some() {
-                self.send_answer(&task, &view.record, key, instruction.text.as_str().into())
-                    .await?;
-                self.keep(record, key, instruction);
+            if let Some(asked) = view.question_put_to_the_model() {
+                let (asked, answer) = (one_line(&asked.text(), 500), instruction.text.as_str());
+                self.send_answer(&task, &view.record, key, answer.into()).await?;
+                let text = format!("To the question \"{asked}\", the answer is: {answer}");
+                self.keep(record, key, &Instruction { text, ..instruction.clone() });
                 return Ok(Sent::Answered);
+            }
+            if let Some(why) = view.stale.filter(|_| *view.record.status() == Status::Waiting) {
+                return Err(ClientError::Unreachable(why).into());
             }
         }
         let spec =

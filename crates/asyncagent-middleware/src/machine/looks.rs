@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use asyncagent_core::{
-    ClientError, Location, Observation, RunId, RunRecord, Status, TaskRef, Timestamp, Uuid, clock,
+    ClientError, Location, Observation, Question, RunId, RunRecord, Status, TaskRef, Timestamp,
+    Uuid, clock,
 };
 
 use super::{Input, Machine, Phase, Run, Stop};
@@ -55,7 +56,7 @@ impl Looks {
 }
 
 impl Machine {
-    fn has_watched_runs(&self) -> bool {
+    pub(super) fn has_watched_runs(&self) -> bool {
         self.runs.iter().any(|run| run.phase.is_watched())
     }
 
@@ -244,6 +245,7 @@ impl Machine {
             notes = run.notes;
             is_news = run.status != seen.status;
             run.observe(seen.status.clone(), now);
+            run.asks_supervisor |= seen.question.as_ref().is_some_and(Question::is_for_supervisor);
             run.usage = if has_ended { run.usage.max(seen.usage) } else { run.usage };
         });
         let Some(run) = self.run_mut(key) else { return };
@@ -288,16 +290,16 @@ impl Machine {
         if self.runs.iter().any(may_be_ours) {
             return;
         }
+        let seen = self.run(before).and_then(|run| run.seen.as_ref());
+        let (is_answer, asked) =
+            seen.map_or((false, false), |seen| (seen.answered, seen.status == Status::Waiting));
         let key = Some(Self::key_of(&next)).filter(|key| self.record.run(*key).is_none());
         let key = key.unwrap_or_else(|| Uuid::new_v5(&Uuid::nil(), next.as_str().as_bytes()));
         self.runs.retain(|run| run.key != key);
         self.insert_after(before, key, now);
         self.accept(key, next, Status::Running, now);
-        if self
-            .run(before)
-            .and_then(|run| run.seen.as_ref())
-            .is_some_and(|seen| seen.status == Status::Waiting)
-        {
+        self.record.edit(key, |run| run.is_answer = is_answer);
+        if asked {
             self.close_unseen(before, now);
         }
     }
@@ -305,11 +307,10 @@ impl Machine {
     /// Puts a run in the record ahead of the follow-ups that are still to be sent.
     pub(super) fn insert_after(&mut self, before: Uuid, key: Uuid, now: Timestamp) {
         let number = self.record.run(before).map_or(0, |run| run.number);
-        let later = self
-            .record
-            .runs()
-            .iter()
-            .filter(|run| run.number > number && !run.status.is_terminal());
+        let is_void = |run: &RunRecord| {
+            run.status.is_terminal() || run.cancel_requested && run.run_id.is_none()
+        };
+        let later = self.record.runs().iter().filter(|run| run.number > number && !is_void(run));
         let later: Vec<_> = later.cloned().collect();
         self.append(key, now);
         let first = self.record.run(key).map_or(number, |run| run.number);

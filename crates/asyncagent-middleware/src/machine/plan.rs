@@ -61,7 +61,9 @@ impl Machine {
         }
         match self.stop {
             Stop::Unwanted => self.next_order(now),
-            Stop::Saved if self.needs_look() || self.stale.is_some() => Some(Request::Look),
+            Stop::Saved if self.needs_look() || self.stale.is_some() && self.has_watched_runs() => {
+                Some(Request::Look)
+            }
             Stop::Taken(at) if clock::between(at, now) < STOP_LIMIT => Some(Request::Look),
             Stop::Taken(_) if self.in_phase(Phase::Overdue).is_some() => {
                 self.give_up_on_overdue(now);
@@ -165,7 +167,10 @@ impl Machine {
             self.reconcile(now);
             return self.next_order(now);
         }
-        if !features.reuses_runs && self.stale.is_none() {
+        // The saved status may be old, and another run's answer may have come first.
+        let is_seen_at_work =
+            |run: &Run| run.seen.as_ref().is_some_and(|seen| seen.status.is_working());
+        if !features.reuses_runs && self.stale.is_none() && self.runs.iter().any(is_seen_at_work) {
             self.step(key, Input::Absent);
         }
         None

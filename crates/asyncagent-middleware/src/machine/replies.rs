@@ -23,7 +23,7 @@ impl Machine {
             Reply::Cancel(taken) => self.cancelled(taken, now),
         };
         // With no run to look at, nothing else says whether the server can be reached.
-        if !self.runs.iter().any(|run| run.phase.is_watched()) {
+        if !self.has_watched_runs() {
             match &outcome {
                 Ok(()) => self.stale = None,
                 Err(error) => self.go_stale(error, now),
@@ -117,11 +117,9 @@ impl Machine {
             return self.accept(key, run_id, Status::Running, now);
         }
         // It was seen before it was looked up, and is followed as somebody else's run.
-        self.runs.retain(|run| run.key != key);
-        self.record.edit(key, |run| {
-            run.superseded = true;
-            run.observe(Status::Cancelled, now);
-        });
+        self.runs.retain(|run| run.key != key || self.record.run(key).is_some());
+        self.note(key, Observation::new(Status::Cancelled), now);
+        self.record.edit(key, |run| run.superseded = true);
         self.revision += 1;
     }
 
@@ -230,6 +228,7 @@ impl Machine {
             self.insert_after(before, key, now);
         }
         self.accept(key, run_id, if queues { Status::Pending } else { Status::Running }, now);
+        self.record.edit(key, |run| run.is_answer = is_answer);
 
         let seen = self.run(before).and_then(|run| run.seen.as_ref());
         let asked = seen.is_some_and(|seen| seen.status == Status::Waiting);

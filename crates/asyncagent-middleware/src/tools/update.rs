@@ -44,10 +44,10 @@ pub async fn run(
         }
         Ok(false) if is_retry => {
             match tasks.run_again(&record, key, &instruction, attempt != Attempt::First).await {
-                Ok(view) if view.id() != &record.task_id => {
+                Ok((view, _)) if view.id() != &record.task_id => {
                     return Ok(started_over(scope, &record, &view));
                 }
-                view => view.map(|_| Sent::Taken),
+                again => again.map(|(_, sent)| sent),
             }
         }
         Ok(false) => tasks.instruct(&record, key, &instruction, false).await,
@@ -63,11 +63,13 @@ pub async fn run(
 
     let mut view = tasks.view_of(&record);
     let steers = instruction.strategy_for(&task) == UpdateStrategy::Steer;
+    let is_next = view.record.runs().iter().filter(|run| run.status.is_working()).count() <= 2;
     let note = match sent {
         Ok(Sent::Answered) => "That answered its question, and it goes on.".into(),
-        Ok(Sent::Taken) if is_retry => "It goes on from its last saved step.".into(),
+        Ok(Sent::Taken) if instruction.text.is_empty() => "It goes on from its last saved step.".into(),
         Ok(Sent::Taken) if *view.status() != Status::Pending => "The task now follows your message.".into(),
-        Ok(Sent::Taken) if steers && view.takes_steers() => "It gets your message at its next step, and loses nothing.".into(),
+        Ok(Sent::Taken) if steers && view.takes_steers() && is_next => "It gets your message at its next step.".into(),
+        Ok(Sent::Taken) if steers && view.takes_steers() => "It gets your message after those that are queued before it.".into(),
         Ok(Sent::Taken) if steers => "This task can't be steered, so your message is queued. It starts when the current run ends.".into(),
         Ok(Sent::Taken) => "Queued. It starts when the current run ends.".into(),
         Ok(Sent::HeldUp(why)) => format!(

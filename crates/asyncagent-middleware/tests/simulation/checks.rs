@@ -163,7 +163,8 @@ impl Supervisor {
     ) -> Result<(), String> {
         let (reply, is_bare) = (instruction.reply, self.world.kind == Kind::Bare);
         // An answer is never kept for later, so one whose reply is lost has an unknown outcome.
-        let may_be_unknown = is_bare || parts[0].is_answer();
+        let may_be_unknown =
+            is_bare || parts[0].is_answer() || reply.text().contains("may have answered");
         if reply.is_error() && !(may_be_unknown && reply.text().contains("unknown")) {
             return Err(format!("ran, and the model was told: {}", reply.text()));
         }

@@ -6,7 +6,9 @@ mod remote;
 use std::{collections::HashMap, path::PathBuf, process::ExitCode, time::Duration};
 
 use anyhow::{Context, Result, bail};
-use asyncagent_core::{ClientError, Status, UpdateStrategy, check_each, in_order};
+use asyncagent_core::{
+    ClientError, Decision, Question, Status, UpdateStrategy, check_each, in_order,
+};
 use asyncagent_middleware::{Conversation, Instruction, NewTask, TaskError, TaskManager, TaskView};
 use futures::future::try_join_all;
 use output::{Output, Row};
@@ -170,13 +172,11 @@ fn instruction(text: String) -> Result<String> {
 }
 
 fn read_input(given: &str) -> Result<Value> {
-    let json = match given.strip_prefix('@') {
-        Some(path) => parse_json(
-            &std::fs::read(path).with_context(|| format!("--input: {path} can't be read"))?,
-        ),
-        None => parse_json(given.as_bytes()),
+    let Some(path) = given.strip_prefix('@') else {
+        return parse_json(given.as_bytes()).map_err(anyhow::Error::msg).context("--input");
     };
-    json.map_err(anyhow::Error::msg).context("--input")
+    let bytes = std::fs::read(path).with_context(|| format!("--input: {path} can't be read"))?;
+    parse_json(&bytes).map_err(anyhow::Error::msg).with_context(|| format!("--input: {path}"))
 }
 
 async fn row_with_notes(tasks: &TaskManager<'_>, task: TaskView) -> Result<Row> {
@@ -316,6 +316,7 @@ async fn answer(
 ) -> Result<TaskView> {
     let open =
         task.question().ok_or_else(|| TaskError::NotWaiting(task.status().clone()))?.id.clone();
+    let approval = task.question().and_then(Question::approval);
     let row = Row::from(task);
     let refusal = match meant {
         Some(meant) => (meant != open).then_some("that is not the open question"),
@@ -327,7 +328,12 @@ async fn answer(
     if let Some(why) = refusal {
         bail!("nothing was answered: {why}.\n{}", output.asks(&row).unwrap_or_default());
     }
-    Ok(tasks.answer(row.task.task_id.as_str(), &open, value).await?)
+    let decisions = approval.and_then(|approval| approval.decide(&value).ok()).unwrap_or_default();
+    let answered = tasks.answer(row.task.task_id.as_str(), &open, value).await?;
+    if decisions.iter().any(|decision| matches!(decision, Decision::Reject { message: Some(_) })) {
+        warn("That refused the call, with your words as the reason. Only a plain yes allows one.");
+    }
+    Ok(answered)
 }
 
 /// Shows the tasks' progress until `is_over` says so, or the limit passes.
