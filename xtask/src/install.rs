@@ -62,15 +62,25 @@ pub fn node(sh: &Shell) -> Result<PathBuf> {
     Ok(folder)
 }
 
-/// A folder with Restate and its handler, and a Node.js that is new enough for that.
-pub fn restate(sh: &Shell) -> Result<(PathBuf, PathBuf)> {
-    let (folder, newer) = (home(sh).join("restate"), home(sh).join("node22"));
-    cached(sh, &folder, "interop/restate/package-lock.json", || {
-        sh.copy_file("interop/restate/package.json", &folder)?;
-        sh.copy_file("interop/restate/package-lock.json", &folder)?;
-        // Its one script reports the installation.
+/// A folder whose `node_modules` has opencode and codex-acp.
+pub fn coders(sh: &Shell) -> Result<PathBuf> {
+    without_scripts(sh, "coders")
+}
+
+/// Their packages have the programs. Their scripts would only fetch or report.
+fn without_scripts(sh: &Shell, name: &str) -> Result<PathBuf> {
+    let (folder, lockfile) = (home(sh).join(name), format!("interop/{name}/package-lock.json"));
+    cached(sh, &folder, &lockfile, || {
+        sh.copy_file(format!("interop/{name}/package.json"), &folder)?;
+        sh.copy_file(&lockfile, &folder)?;
         Ok(cmd!(sh, "npm ci --silent --ignore-scripts --prefix {folder}").run()?)
     })?;
+    Ok(folder)
+}
+
+/// A folder with Restate and its handler, and a Node.js that is new enough for that.
+pub fn restate(sh: &Shell) -> Result<(PathBuf, PathBuf)> {
+    let (folder, newer) = (without_scripts(sh, "restate")?, home(sh).join("node22"));
     sh.copy_file("interop/restate/echo.mjs", &folder)?;
     if cmd!(sh, "node --print parseInt(process.versions.node)").read()?.parse::<u32>()? >= 22 {
         return Ok((folder, "node".into()));

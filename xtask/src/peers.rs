@@ -59,6 +59,7 @@ pub fn start_database(sh: &Shell) -> Result<Peers> {
     sh.set_var("INTEROP_POSTGRES_URL", format!("postgresql://postgres@127.0.0.1:{database}"));
     sh.set_var("INTEROP_POSTGRES_BIN", &postgres);
     sh.set_var("INTEROP_NODE", node);
+    sh.set_var("INTEROP_CODERS", install::coders(sh)?);
     sh.set_var("INTEROP_CHROMIUM", install::chromium(sh)?);
     Ok(peers)
 }

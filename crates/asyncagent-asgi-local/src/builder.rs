@@ -85,6 +85,7 @@ impl ServerBuilder {
             runtime: tokio::runtime::Handle::current(),
             store: self.store,
             graphs: Default::default(),
+            left: Default::default(),
             slots: Arc::new(hosted::semaphore(self.max_concurrent)),
             max_queued: self.max_queued,
             tree_token_budget: self.tree_token_budget,

@@ -8,8 +8,8 @@ use std::{
 
 use async_trait::async_trait;
 use asyncagent_core::{
-    AsyncSubAgent, Client, ClientError, Entry, Features, Hint, JsonMap, Launch, Observation, RunId,
-    RunRequest, SpecError, TaskRef, ThreadId, UpdateStrategy, Uuid,
+    AsyncSubAgent, Client, ClientError, Entry, Features, Hint, JsonMap, Launch, Observation,
+    Review, RunId, RunRequest, SpecError, TaskRef, ThreadId, UpdateStrategy, Uuid,
 };
 use futures::{StreamExt, stream::BoxStream};
 use serde_json::Value;
@@ -122,6 +122,10 @@ impl Client for LocalClient {
     async fn read_file(&self, task: &TaskRef, name: &str) -> Result<Arc<[u8]>, ClientError> {
         let run = self.server.run(&task.thread_id, &task.run_id).await?;
         Ok(self.server.read_file(&run, name).await?)
+    }
+
+    async fn review(&self, task: &TaskRef, review: Review) -> Result<Vec<u8>, ClientError> {
+        Ok(self.server.review(&task.thread_id, review).await?)
     }
 
     async fn notes(&self, task: &TaskRef, skip: usize) -> Result<Vec<String>, ClientError> {

@@ -2,7 +2,7 @@ use std::{
     collections::VecDeque,
     ops::Range,
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicUsize, Ordering},
     },
 };
@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::{
-    Draft, GraphError, Letter, Run, Server, ServerError, Step, Thread,
+    Draft, GraphError, Letter, Run, Server, ServerError, Step, Thread, Workspace,
     engine::{Engine, outlast_store, worker::Worker},
     error::Interruption,
     inbox::digest,
@@ -34,6 +34,7 @@ pub(crate) struct Shared {
     pub worker: Arc<Worker>,
     pub reading: tokio::sync::Mutex<Reading>,
     pub sent: Sent,
+    pub workspace: OnceLock<Box<Workspace>>,
     thread: Arc<Thread>,
     run: Arc<Run>,
     /// Held across a write, so that writes are numbered in the order they are stored.
@@ -73,6 +74,7 @@ impl RunContext {
             idlers: Arc::default(),
             reading: Default::default(),
             sent: Sent::default(),
+            workspace: OnceLock::new(),
         };
         let first = thread.message_count - messages.len();
         Ok(Self(shared.into(), Loaded { first, messages, ..Loaded::default() }.into()))
@@ -130,7 +132,8 @@ impl RunContext {
         self.0.message_count.load(Ordering::Relaxed)
     }
 
-    pub(crate) fn thread(&self) -> &Thread {
+    /// Its thread, as of the start of this attempt.
+    pub fn thread(&self) -> &Thread {
         &self.0.thread
     }
 

@@ -1,5 +1,5 @@
 use async_trait::async_trait;
-use asyncagent_core::{JsonMap, ThreadId};
+use asyncagent_core::{JsonMap, Review, ThreadId};
 use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{GraphError, RunContext, Step, Thread};
@@ -32,6 +32,11 @@ pub trait Graph: Send + Sync + 'static {
     /// Stops what a thread that was standing by, or had tasks, had going on other servers. It is
     /// called once the thread has been deleted, with its last state.
     async fn clean_up(&self, _thread: &ThreadId, _state: JsonMap) {}
+
+    /// Carries out a person's [review](crate::Server::review) of a task's workspace.
+    async fn review(&self, _thread: &Thread, _review: Review) -> Result<Vec<u8>, GraphError> {
+        Err("this task has no workspace of its own".into())
+    }
 
     /// The position of the first message that the thread's next run or standby must be given. A graph
     /// that summarises long histories says here where its last summary ends.

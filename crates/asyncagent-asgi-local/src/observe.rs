@@ -45,7 +45,11 @@ impl Server {
         if thread.has_children {
             seen.usage += Box::pin(self.usage_below(&thread.id)).await?;
         }
-        if run.status.is_working() {
+        if thread.is_stopping() && thread.last.as_ref().is_some_and(|last| last.id == run.id) {
+            (seen.status, seen.question) = (Status::Running, None);
+            seen.progress.activity = Some("stopping".into());
+        }
+        if seen.status.is_working() {
             return Ok(seen);
         }
         if run.started_at.is_none() && run.next_run.is_none() && run.number + 1 < thread.run_count {

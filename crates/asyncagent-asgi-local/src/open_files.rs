@@ -41,7 +41,7 @@ pub fn idle_per_host() -> usize {
     for_ourselves() / 16
 }
 
-/// How many programs may run at once. Each has four pipes, and two handles on processes.
+/// How many programs may run at once. Each has three pipes, a socket and a handle on its keeper.
 pub fn programs_at_once() -> usize {
     for_ourselves() * 5 / 16 / 6
 }

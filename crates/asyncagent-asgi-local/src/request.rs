@@ -165,6 +165,9 @@ pub struct Step {
     /// Notes for the supervisor, which [`RunContext::note`](crate::RunContext::note) has checked.
     pub(crate) notes: Vec<String>,
     pub(crate) takes_steers: bool,
+    pub(crate) lingers: bool,
+    /// A question that its worker waits for the answer to.
+    pub(crate) question: Option<Arc<Value>>,
 }
 
 impl Step {

@@ -13,7 +13,12 @@ use tokio::time::timeout;
 use crate::{
     Changes, Cursor, Draft, Graph, LocalClient, NewRun, Run, ServerBuilder, ServerError, Step,
     Subscription, Thread,
-    engine::{Engine, hosted::Hosted, unless_damaged, worker::Worker},
+    engine::{
+        Engine,
+        hosted::Hosted,
+        unless_damaged,
+        worker::{STOP_GRACE, Worker},
+    },
     store::{Change, Exit, Op, StateQuery, StoreError},
     thread::Orphans,
 };
@@ -42,9 +47,32 @@ impl Server {
     /// Hosts a graph, in place of any with the same id, and takes up its stored work.
     pub fn register(&self, graph_id: impl Into<Arc<str>>, graph: impl Graph) {
         let hosted = Arc::new(Hosted::new(graph_id.into(), Box::new(graph)));
+        hosted.set_left(self.engine.left.read().contains(&*hosted.id));
         self.engine.graphs.write().insert(hosted.id.clone(), hosted.clone());
         self.engine.store.announce(&hosted.id);
         hosted.look_for_work(&self.engine);
+    }
+
+    /// Has other nodes on the store do these graphs' work, but for runs that a person
+    /// [attends](NewRun::attended) here. Runs at work go on. It replaces any earlier list.
+    pub fn leave_to_others(&self, graph_ids: impl IntoIterator<Item = String>) {
+        let left: BTreeSet<_> = graph_ids.into_iter().collect();
+        *self.engine.left.write() = left.clone();
+        for hosted in self.engine.graphs.read().values() {
+            if hosted.set_left(left.contains(&*hosted.id)) && !hosted.is_left() {
+                hosted.look_for_work(&self.engine);
+            }
+        }
+    }
+
+    /// The runs that are at work in this process, or wait here for a person.
+    pub fn runs_here(&self) -> Vec<Arc<Run>> {
+        let workers = self.engine.workers.lock();
+        let at_work = workers.values().filter(|worker| worker.has_run);
+        at_work
+            .filter_map(|worker| worker.thread.lock().latest().cloned())
+            .filter(|run| !run.status.is_terminal())
+            .collect()
     }
 
     /// The ids of the hosted graphs, sorted.
@@ -80,13 +108,23 @@ impl Server {
         self.write(id, op).await?.thread.ok_or_else(|| ServerError::NoThread(id.clone()))
     }
 
-    /// Writes, then waits until any graph that the write stopped here has been dropped.
+    /// Writes, then waits until any graph that the write stopped here has been dropped, and any
+    /// that cleans up elsewhere has done so.
     async fn write_and_stop(&self, id: &ThreadId, op: Op) -> Result<Change> {
         let change = self.write(id, op).await?;
         if let Some(worker) = self.engine.worker(id) {
             worker.stopped().await;
+        } else if change.thread.as_ref().is_some_and(|thread| thread.is_stopping()) {
+            let _ = Box::pin(timeout(STOP_GRACE, self.cleaned_up(id))).await;
         }
         Ok(change)
+    }
+
+    async fn cleaned_up(&self, id: &ThreadId) {
+        let mut changes = self.subscribe(id);
+        while self.thread(id).await.is_ok_and(|thread| thread.is_stopping()) {
+            changes.changed().await;
+        }
     }
 
     async fn cancel(
@@ -213,7 +251,11 @@ impl Server {
             Some(metadata) => self.adopt(metadata).await?,
             None => None,
         };
-        let offer = hosted.as_ref().and_then(|hosted| hosted.try_offer_in_turn(engine));
+        let offer =
+            hosted.as_ref().and_then(|hosted| match hosted.is_left() && run.settings.attended {
+                true => hosted.try_offer(engine),
+                false => hosted.try_offer_in_turn(engine),
+            });
         if offer.is_none()
             && hosted
                 .as_ref()

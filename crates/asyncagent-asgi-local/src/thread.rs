@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     Run, Strategy, assistant_id,
     run::is_default,
-    store::{Claim, Need},
+    store::{Claim, Hold, Need, Owner},
 };
 
 /// Where a thread stands, in the protocol's words.
@@ -202,6 +202,16 @@ impl Thread {
             }
             _ => None,
         }
+    }
+
+    /// Whether a worker whose run was taken from it is still cleaning up.
+    pub fn is_stopping(&self) -> bool {
+        self.claim.is_some_and(|claim| claim.hold == Hold::Stopping)
+    }
+
+    /// The worker that may write to it.
+    pub(crate) fn owner(&self) -> Option<Owner> {
+        self.claim.filter(|_| !self.is_stopping()).map(|claim| claim.owner)
     }
 
     /// What it needs, if no worker has claimed it.

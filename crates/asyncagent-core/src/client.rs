@@ -126,6 +126,12 @@ pub trait Client: Send + Sync + 'static {
         Err(ClientError::Unsupported("give a result's files"))
     }
 
+    /// Shows, applies or discards what a task has changed in its workspace. It gives the diff, or
+    /// words for a person.
+    async fn review(&self, _task: &TaskRef, _review: Review) -> Result<Vec<u8>, ClientError> {
+        Err(ClientError::Unsupported("reach a task's workspace"))
+    }
+
     /// A run's [`notes`](Observation::notes) in order, after the first `skip`. Of many, it may give
     /// only the first few.
     async fn notes(&self, _task: &TaskRef, _skip: usize) -> Result<Vec<String>, ClientError> {
@@ -193,4 +199,27 @@ pub async fn in_order<T>(answers: BoxStream<'_, (usize, T)>) -> Vec<T> {
     let mut answers: Vec<_> = answers.collect().await;
     answers.sort_by_key(|(place, _)| *place);
     answers.into_iter().map(|(_, answer)| answer).collect()
+}
+
+/// What a person does with the work in a task's workspace.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Review {
+    /// Reads what hasn't been applied.
+    Diff,
+    /// Brings that into the checkout, all or nothing.
+    Apply,
+    /// Deletes the workspace, with whatever is in it.
+    Discard,
+}
+
+impl Review {
+    /// Its name on the wire.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Diff => "diff",
+            Self::Apply => "apply",
+            Self::Discard => "discard",
+        }
+    }
 }

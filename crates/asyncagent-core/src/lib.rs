@@ -34,7 +34,7 @@ mod webhook;
 pub use address::{has_private_host, is_loopback, is_public_address};
 pub use approval::{Approval, Decision, EditedCall, ProposedCall};
 pub use async_trait::async_trait;
-pub use client::{Client, Entry, Features, Hint, TaskRef, check_each, in_order};
+pub use client::{Client, Entry, Features, Hint, Review, TaskRef, check_each, in_order};
 pub use content::{Attachment, Content};
 pub use error::{ClientError, SpecError, error_chain};
 pub use history::{OpenCalls, Unanswered, mend};
@@ -51,7 +51,7 @@ pub use spec::{AsyncSubAgent, Headers, Mode, Protocol, UpdateStrategy, parse_htt
 pub use state::{Command, Stamp, TaskState};
 pub use status::Status;
 pub use surrogates::mend_surrogates;
-pub use text::{hide_secrets, json_in, one_line};
+pub use text::{hide_secrets, json_in, keep_ends, one_line};
 pub use tool::{ToolCall, ToolSpec};
 pub use usage::{CachedTokens, Usage};
 pub use uuid::Uuid;

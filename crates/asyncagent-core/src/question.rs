@@ -88,9 +88,7 @@ impl Question {
     /// The question as a person reads it.
     pub fn text(&self) -> String {
         let words = || self.value.as_str().or_else(|| self.value["question"].as_str());
-        match self.approval() {
-            Some(approval) => approval.text(),
-            None => words().map_or_else(|| self.value.to_string(), str::to_owned),
-        }
+        let of_calls = || self.approval().map(|approval| approval.text());
+        words().map(str::to_owned).or_else(of_calls).unwrap_or_else(|| self.value.to_string())
     }
 }

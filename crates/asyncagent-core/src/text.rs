@@ -24,3 +24,13 @@ pub fn json_in(reply: &str) -> serde_json::Result<serde_json::Value> {
     let fenced = reply.strip_prefix("```").and_then(|rest| rest.strip_suffix("```"));
     serde_json::from_str(fenced.map_or(reply, |code| code.strip_prefix("json").unwrap_or(code)))
 }
+
+/// Cuts the middle out of a text that has more bytes than this. A traceback has its cause at the end.
+pub fn keep_ends(text: &str, bytes: usize) -> String {
+    if text.len() <= bytes {
+        return text.into();
+    }
+    let (start, end) =
+        (text.floor_char_boundary(bytes / 2), text.ceil_char_boundary(text.len() - bytes / 2));
+    format!("{}\n[{} bytes are left out]\n{}", &text[..start], end - start, &text[end..])
+}

@@ -10,7 +10,7 @@ use std::{
 };
 
 use asyncagent_core::{
-    Client, ClientError, Entry, Features, File, Hint, JsonMap, Launch, Observation, RunId,
+    Client, ClientError, Entry, Features, File, Hint, JsonMap, Launch, Observation, Review, RunId,
     RunRequest, TaskRef, ThreadId, Uuid, async_trait,
 };
 use futures::{StreamExt, future::ready, stream::BoxStream};
@@ -210,6 +210,14 @@ impl Client for Detecting {
         }
         let request = self.part_of(task, "file")?.param("name", name);
         Ok(self.http.download(request, File::MAX_SIZE).await?.into())
+    }
+
+    async fn review(&self, task: &TaskRef, review: Review) -> Result<Vec<u8>, ClientError> {
+        if !self.is_ours().await? {
+            return self.plain.review(task, review).await;
+        }
+        let request = self.http.post(&["tasks", task.thread_id.as_str(), "workspace"])?;
+        Ok(self.http.download(request.param("action", review.as_str()), File::MAX_SIZE).await?)
     }
 
     async fn notes(&self, task: &TaskRef, skip: usize) -> Result<Vec<String>, ClientError> {

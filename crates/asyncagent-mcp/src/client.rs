@@ -1,8 +1,9 @@
 //! An MCP server whose tools an agent uses.
 
-use std::{sync::Arc, time::Duration};
+use asyncagent_asgi_local::{GraphError, RunContext};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use asyncagent_core::{Headers, ToolSpec, hide_secrets, parse_http_url};
+use asyncagent_core::{Headers, ThreadId, ToolSpec, hide_secrets, parse_http_url};
 use asyncagent_programs::Program;
 use rmcp::{
     Peer, RoleClient, ServiceError,
@@ -35,6 +36,8 @@ pub struct McpServer {
     offered: Option<Vec<String>>,
     timeout: Duration,
     connection: Mutex<Option<Connection>>,
+    /// Its copies for the tasks that have a workspace of their own.
+    per_task: parking_lot::Mutex<HashMap<ThreadId, Arc<Self>>>,
 }
 
 impl McpServer {
@@ -57,7 +60,14 @@ impl McpServer {
 
     fn at(address: Address, secrets: Vec<String>) -> Self {
         let timeout = Duration::from_secs(600);
-        Self { address, secrets, offered: None, timeout, connection: Mutex::default() }
+        Self {
+            address,
+            secrets,
+            offered: None,
+            timeout,
+            connection: Mutex::default(),
+            per_task: Default::default(),
+        }
     }
 
     /// Offers only these of its tools. The default is all.
@@ -72,6 +82,9 @@ impl McpServer {
 
     /// Connects, and returns the tools to give an agent.
     pub async fn connect(self) -> Result<Vec<McpTool>, McpError> {
+        if let Address::Stdio(program) = &self.address {
+            program.check()?;
+        }
         let peer = self.peer().await?;
         let listing = timeout(START_LIMIT, peer.list_all_tools()).await;
         let listing =
@@ -94,6 +107,36 @@ impl McpServer {
 
     fn failure(&self, error: impl ToString) -> McpError {
         McpError::Failed(hide_secrets(error.to_string(), self.secrets.iter().map(String::as_str)))
+    }
+
+    /// In a workspace, a program is started for that run alone, and ends with it.
+    pub(crate) async fn for_run(
+        self: &Arc<Self>,
+        run: &RunContext,
+    ) -> Result<Arc<Self>, GraphError> {
+        let Address::Stdio(program) = &self.address else { return Ok(self.clone()) };
+        let folder = program.folder()?;
+        if run.workspace().and_then(|workspace| workspace.counterpart(&folder)).is_none() {
+            return Ok(self.clone());
+        }
+        if let Some(own) = self.per_task.lock().get(run.thread_id()) {
+            return Ok(own.clone());
+        }
+        run.with_cleanup(|| {
+            let (shared, task) = (self.clone(), run.thread_id().clone());
+            let fresh = Self::stdio(program.for_task(run)?).with_timeout(self.timeout);
+            let own = self.per_task.lock().entry(task.clone()).or_insert(fresh.into()).clone();
+            let close = async move {
+                let own = shared.per_task.lock().remove(&task);
+                if let Some(own) = own
+                    && let Some(connection) = own.connection.lock().await.take()
+                {
+                    connection.close().await;
+                }
+            };
+            Ok((own, close))
+        })
+        .await
     }
 
     pub(crate) async fn call(

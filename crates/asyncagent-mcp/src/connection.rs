@@ -1,11 +1,7 @@
 //! One connection to an MCP server, and the process behind it.
 
-use std::io;
-
-use asyncagent_core::{error_chain, mend_surrogates};
-use asyncagent_programs::{ProcessGroup, Program};
-use bytes::Bytes;
-use futures::StreamExt;
+use asyncagent_core::error_chain;
+use asyncagent_programs::{Pipes, Process, Program, json_lines, log_tail};
 use rmcp::{
     Peer, RoleClient,
     model::ProtocolVersion,
@@ -14,21 +10,8 @@ use rmcp::{
         StreamableHttpClientTransport, streamable_http_client::StreamableHttpClientTransportConfig,
     },
 };
-use tokio::{
-    io::{AsyncRead, AsyncReadExt},
-    process::Child,
-};
-use tokio_util::{
-    codec::{AnyDelimiterCodec, FramedRead},
-    io::StreamReader,
-};
 
 use crate::McpError;
-
-/// The longest message from a server on a pipe.
-const MAX_LINE: usize = 64 << 20;
-/// How much of the end of its standard error is kept.
-const LAST_WORDS: usize = 2_000;
 
 pub enum Address {
     Stdio(Program),
@@ -37,7 +20,7 @@ pub enum Address {
 
 pub struct Connection {
     service: RunningService<RoleClient, ()>,
-    _process: Option<(Child, ProcessGroup)>,
+    process: Option<Process>,
 }
 
 impl Connection {
@@ -60,48 +43,32 @@ impl Connection {
                 let transport = StreamableHttpClientTransport::from_config((**config).clone());
                 let service = ().serve_with_lifecycle(transport, mode).await;
                 let service = service.map_err(|error| McpError::Failed(error_chain(&error)))?;
-                return Ok(Self { service, _process: None });
+                return Ok(Self { service, process: None });
             }
         };
-        let (mut child, group) = program.spawn()?;
-        let (Some(stdin), Some(stdout), Some(stderr)) =
-            (child.stdin.take(), child.stdout.take(), child.stderr.take())
-        else {
-            return Err(McpError::Failed("it has no pipes".into()));
-        };
+        let (process, Pipes { stdin, stdout, stderr, .. }) = program.spawn()?;
         // Its log would garble a chat. The end is kept, to explain a failed start.
-        let last_words = tokio::spawn(last_line(stderr));
-        match ().serve_with_lifecycle((mended(stdout), stdin), mode).await {
-            Ok(service) => Ok(Self { service, _process: Some((child, group)) }),
+        let log = tokio::spawn(log_tail(stderr, |_| {}));
+        match ().serve_with_lifecycle((json_lines(stdout), stdin), mode).await {
+            Ok(service) => Ok(Self { service, process: Some(process) }),
             Err(error) => {
-                drop(group);
-                let said = last_words.await.unwrap_or_default();
+                process.stop().await;
+                let log = log.await.unwrap_or_default();
+                let said = log.trim_end().lines().last().unwrap_or_default();
                 Err(McpError::Failed(format!("{error}. Its last output: {said}")))
             }
+        }
+    }
+
+    /// Resolves once its process, if it has one, is gone with all that it started.
+    pub async fn close(self) {
+        drop(self.service);
+        if let Some(process) = self.process {
+            process.stop().await;
         }
     }
 
     pub fn peer(&self) -> &Peer<RoleClient> {
         self.service.peer()
     }
-}
-
-/// The SDK skips a line that it can't read, and its call would then wait in vain.
-fn mended(pipe: impl AsyncRead + Unpin) -> impl AsyncRead + Unpin {
-    let codec = AnyDelimiterCodec::new_with_max_length(b"\n".into(), Vec::new(), MAX_LINE);
-    StreamReader::new(FramedRead::new(pipe, codec).map(|line| {
-        let mut line =
-            String::from_utf8_lossy(&line.map_err(io::Error::other)?).into_owned().into_bytes();
-        mend_surrogates(&mut line);
-        line.push(b'\n');
-        io::Result::Ok(Bytes::from(line))
-    }))
-}
-
-async fn last_line(mut pipe: impl AsyncRead + Unpin) -> String {
-    let mut end = Vec::with_capacity(8 * LAST_WORDS);
-    while let Ok(1..) = pipe.read_buf(&mut end).await {
-        end.drain(..end.len().saturating_sub(LAST_WORDS));
-    }
-    String::from_utf8_lossy(&end).trim_end().lines().last().unwrap_or_default().into()
 }

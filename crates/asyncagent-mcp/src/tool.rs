@@ -45,10 +45,10 @@ impl Tool for McpTool {
         ToolSpec { name: self.name(), description, parameters: json!(self.tool.input_schema) }
     }
 
-    async fn call(&self, args: Value, _: RunContext) -> Result<Content, GraphError> {
+    async fn call(&self, args: Value, run: RunContext) -> Result<Content, GraphError> {
         let mut params = CallToolRequestParams::new(self.tool.name.clone());
         params.arguments = args.as_object().cloned();
-        let result = self.server.call(params).await?;
+        let result = self.server.for_run(&run).await?.call(params).await?;
         let content = content(&result);
         match result.is_error {
             Some(true) => Err(content.text().into()),

@@ -24,7 +24,8 @@ pub use api::{Instruction, Limit, NewTask, TaskError, TaskManager};
 pub use asyncagent_asgi_local as local;
 pub use asyncagent_core as core;
 pub use asyncagent_core::{
-    AsyncSubAgent, Command, Decision, Message, Mode, Protocol, Status, ToolCall, UpdateStrategy,
+    AsyncSubAgent, Command, Decision, Message, Mode, Protocol, Review, Status, ToolCall,
+    UpdateStrategy,
 };
 #[cfg(feature = "http")]
 pub use asyncagent_http as http;

@@ -1,22 +1,19 @@
 //! Any program as an agent: the task on its stdin, the result on its stdout.
 
-use std::{fmt::Write, process::ExitStatus, time::Duration};
+use std::time::Duration;
 
 use asyncagent_asgi_local::{Graph, GraphError, RunContext, Step, open_files};
-use asyncagent_core::{Message, Role, Uuid, async_trait, one_line};
-use serde_json::json;
+use asyncagent_core::{Message, async_trait, new_id, one_line};
 use tokio::{
-    io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader},
-    sync::SetOnce,
-    time::{Instant, sleep},
+    io::{AsyncReadExt, AsyncWriteExt},
+    sync::watch,
+    time::sleep,
 };
 
-use crate::Program;
-
-const DEFAULT_CONCURRENCY: usize = 4;
-const MAX_OUTPUT: usize = 32 << 20;
-/// How much of the end of stderr an error shows.
-const STDERR_TAIL: usize = 2_000;
+use crate::{
+    DEFAULT_CONCURRENCY, MAX_OUTPUT, Output, Pipes, Program, STDERR_FILE, at_once, instructions,
+    last_words, log_tail, plain::Plain,
+};
 
 /// A graph that runs a program for each run. A non-zero exit is an error, and lines on its
 /// standard error show as progress.
@@ -42,55 +39,64 @@ impl CommandAgent {
     pub fn with_rerun(self, rerun: bool) -> Self {
         Self { rerun, ..self }
     }
-}
 
-/// A program remembers nothing, so it gets every instruction, after whatever it said before.
-fn task_text(messages: &[Message]) -> String {
-    let new = messages
-        .iter()
-        .rposition(|message| message.role != Role::Human)
-        .map_or(0, |place| place + 1);
-    let mut text = String::new();
-    if new > 0 {
-        text.push_str("The conversation so far, one JSON message a line:\n");
-        for message in &messages[..new] {
-            let _ = writeln!(
-                text,
-                "{}",
-                json!({"role": message.role.as_role(), "content": spelled_out(message)})
-            );
+    /// Streams its output as the run's draft, and returns it as a reply.
+    async fn read_reply(
+        &self,
+        mut stdout: Output,
+        run: &RunContext,
+        news: &watch::Sender<News>,
+    ) -> Result<Message, GraphError> {
+        let (mut plain, mut chunk) = (Plain::default(), Vec::with_capacity(64 << 10));
+        let (id, mut streamed, mut is_as_streamed) = (new_id().to_string(), 0, true);
+        while stdout.read_buf(&mut chunk).await? > 0 {
+            plain.push(&chunk);
+            chunk.clear();
+            if plain.text().len() > MAX_OUTPUT {
+                let name = self.program.name();
+                return Err(format!("`{name}` wrote more than the limit of 32 MiB").into());
+            }
+            // A draft can't be taken back, so a spinner's first frame stays in it.
+            if let Some(start) = plain.take_rewind().filter(|start| *start < streamed) {
+                run.stream_text(&id, "\n");
+                (streamed, is_as_streamed) = (start, false);
+            }
+            let (settled, redrawn) = plain.split();
+            if settled.len() > streamed {
+                run.stream_text(&id, &settled[streamed..]);
+                streamed = settled.len();
+            }
+            if !redrawn.trim().is_empty() {
+                news.send_modify(|news| news.activity = Some(one_line(redrawn, 200)));
+            }
         }
-        text.push_str("\nYour task now:\n");
+        let mut reply = Message::ai(plain.text().trim_end_matches(['\r', '\n']));
+        reply.id = is_as_streamed.then_some(id);
+        Ok(reply)
     }
-    text + &messages[new..].iter().map(spelled_out).collect::<Vec<_>>().join("\n\n")
 }
 
-fn spelled_out(message: &Message) -> String {
-    let mut message = message.clone();
-    message.spell_out_input();
-    message.text().into_owned()
+/// What there is to show of a command at work.
+#[derive(Default)]
+struct News {
+    activity: Option<String>,
+    log: String,
 }
 
-/// The lines of one of a command's pipes, whatever bytes are in them.
-struct Lines<'a, R> {
-    reader: BufReader<R>,
-    exited: &'a SetOnce<ExitStatus>,
+fn with_log(step: Step, log: &str) -> Step {
+    if log.trim().is_empty() { step } else { step.with_file(STDERR_FILE, log) }
 }
 
-impl<'a, R: AsyncRead + Unpin> Lines<'a, R> {
-    fn new(pipe: Option<R>, exited: &'a SetOnce<ExitStatus>) -> Result<Self, GraphError> {
-        Ok(Self { reader: BufReader::new(pipe.ok_or("the command has no pipe")?), exited })
-    }
-
-    async fn next(&mut self) -> Result<Option<String>, GraphError> {
-        let (mut line, mut bounded) = (Vec::new(), (&mut self.reader).take(MAX_OUTPUT as u64 + 1));
-        tokio::select! {
-            biased;
-            read = bounded.read_until(b'\n', &mut line) => drop(read?),
-            // A daemon that left the group may hold the pipe open for ever.
-            () = async { self.exited.wait().await; sleep(Duration::from_secs(1)).await } => {}
-        }
-        Ok((!line.is_empty()).then(|| String::from_utf8_lossy(&line).into_owned()))
+/// Saves the latest news once a second at most, so that a cancel or a crash leaves the log too.
+async fn report(run: &RunContext, mut news: watch::Receiver<News>) -> Result<(), GraphError> {
+    loop {
+        news.changed().await?;
+        let step = {
+            let news = news.borrow_and_update();
+            news.activity.iter().fold(with_log(Step::default(), &news.log), Step::with_activity)
+        };
+        run.save(step).await?;
+        sleep(Duration::from_secs(1)).await;
     }
 }
 
@@ -102,73 +108,46 @@ impl Graph for CommandAgent {
             return Err(format!("`{name}` was interrupted by a restart. It may have had effects, so it was not run again").into());
         }
         let _files = open_files::reserve_for_a_program().await;
-        let (mut child, group) = self.program.spawn()?;
-        let (stdin, stdout, stderr) =
-            (child.stdin.take(), child.stdout.take(), child.stderr.take());
-        let (id, mut output, mut complaints) =
-            (Uuid::now_v7().to_string(), String::new(), String::new());
-        let exited = SetOnce::new();
-        let feed = async {
-            if let Some(mut stdin) = stdin {
-                // A program may exit without reading its task.
-                let _ = stdin.write_all(task_text(run.given()).as_bytes()).await;
-            }
-            std::future::pending().await
+        let start = || {
+            let (process, pipes) = self.program.for_task(&run)?.spawn()?;
+            Ok(((process.clone(), pipes), process.stop()))
         };
-        let read_output = async {
-            let mut lines = Lines::new(stdout, &exited)?;
-            while let Some(line) = lines.next().await? {
-                if output.len() + line.len() > MAX_OUTPUT {
-                    return Err(format!("`{name}` wrote more than the limit of 32 MiB").into());
-                }
-                output.push_str(&line);
-                run.stream_text(&id, &line);
-            }
-            Ok::<_, GraphError>(())
-        };
-        let read_complaints = async {
-            let (mut lines, mut next_report) = (Lines::new(stderr, &exited)?, Instant::now());
-            while let Some(line) = lines.next().await? {
-                complaints.push_str(&line);
-                complaints.drain(
-                    ..complaints.floor_char_boundary(complaints.len().saturating_sub(STDERR_TAIL)),
-                );
-                if Instant::now() >= next_report && !line.trim().is_empty() {
-                    next_report = Instant::now() + Duration::from_secs(1);
-                    run.progress(one_line(&line, 200)).await?;
-                }
-            }
-            Ok(())
-        };
-        let exit = async {
-            exited.set(child.wait().await?)?;
-            // What it left running would hold the pipes open.
-            drop(group);
-            Ok::<_, GraphError>(())
-        };
-        tokio::select! {
-            () = feed => {}
-            done = async { tokio::try_join!(read_output, read_complaints, exit) } => drop(done?),
-        }
+        let (process, Pipes { mut stdin, stdout, stderr }) = run.with_cleanup(start).await?;
 
-        let mut reply = Message::ai(output.trim_end_matches(['\r', '\n']));
-        reply.id = Some(id);
-        match exited.get().ok_or("the command has no exit status")? {
-            status if status.success() => Ok(reply.into()),
-            status => {
-                if reply.is_reply() {
-                    run.save(reply).await?;
-                }
-                Err(format!("`{name}` failed ({status}). {}", complaints.trim()).trim_end().into())
-            }
+        let (news, latest) = watch::channel(News::default());
+        let task = instructions::with_history(run.given());
+        // A program may exit without reading its task.
+        let feed = async move { stdin.write_all(task.as_bytes()).await.or(Ok(())) };
+        let read_log = log_tail(stderr, |log| {
+            let line = log.lines().rfind(|line| !line.trim().is_empty());
+            news.send_replace(News {
+                activity: line.map(|line| one_line(line, 200)),
+                log: log.into(),
+            });
+        });
+        let read = async {
+            tokio::try_join!(self.read_reply(stdout, &run, &news), async { Ok(read_log.await) })
+        };
+        let (mut reply, log) = tokio::select! {
+            read = read => read?,
+            Err(error) = async { tokio::try_join!(feed, report(&run, latest)) } => return Err(error),
+        };
+
+        let (status, said) = (process.ended().await?, last_words(&log));
+        if !status.success() {
+            let partial = Vec::from_iter(Some(reply).filter(Message::is_reply));
+            run.save(with_log(partial.into(), &log)).await?;
+            return Err(format!("`{name}` failed ({status}). {said}").trim_end().into());
         }
+        if !reply.is_reply() && !said.is_empty() {
+            reply = Message::ai(format!(
+                "`{name}` gave no output. Its standard error ends with:\n{said}"
+            ));
+        }
+        Ok(with_log(reply.into(), &log))
     }
 
     fn max_concurrent(&self) -> Option<usize> {
-        if self.max_concurrent > open_files::programs_at_once() {
-            open_files::warn("fewer commands run at once than `max_concurrent` allows");
-        }
-        // A run that waits for files while `pending` is known not to have begun.
-        Some(self.max_concurrent.min(open_files::programs_at_once()))
+        Some(at_once(self.max_concurrent))
     }
 }

@@ -1,10 +1,18 @@
 //! A program, started with no shell and none of our secrets.
 
-use std::{collections::BTreeMap, ffi::OsString, io, path::PathBuf, process::Stdio};
+use std::{
+    collections::BTreeMap,
+    ffi::{OsStr, OsString},
+    path::{Path, PathBuf},
+};
 
-use tokio::process::{Child, Command};
+use asyncagent_asgi_local::RunContext;
+use asyncagent_core::Uuid;
+use tokio::process::Command;
 
-use crate::ProcessGroup;
+use crate::{Pipes, Process};
+
+const TASK_ID: &str = "ASYNCAGENT_TASK_ID";
 
 /// Whether a program inherits this variable of ours.
 fn is_basic(name: &str) -> bool {
@@ -16,16 +24,15 @@ fn is_basic(name: &str) -> bool {
         || PROXIES.contains(&name.to_lowercase().as_str())
 }
 
-/// A program couldn't be started.
-#[derive(Debug, thiserror::Error)]
-#[error("`{program}` can't be started: {source}{hint}")]
+/// A program couldn't be run.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("`{program}` can't be run: {cause}")]
 #[non_exhaustive]
 pub struct ProgramError {
     /// The program, as it was named.
     pub program: String,
-    /// What the system said.
-    pub source: io::Error,
-    hint: &'static str,
+    /// Why not.
+    pub cause: String,
 }
 
 /// A program with its arguments, variables and folder.
@@ -68,24 +75,81 @@ impl Program {
         self.path.display()
     }
 
-    /// Starts it with three pipes. It runs, with all that it starts, until the group is dropped.
-    pub fn spawn(&self) -> Result<(Child, ProcessGroup), ProgramError> {
-        let mut command = Command::new(&self.path);
-        let inherited = std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_basic));
-        command.args(&self.args).env_clear().envs(inherited).envs(&self.env);
-        if let Some(cwd) = &self.cwd {
-            command.current_dir(cwd);
-        }
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        let group = ProcessGroup::around(&mut command).map_err(|error| self.error(error))?;
-        let child = command.kill_on_drop(true).spawn().map_err(|error| self.error(error))?;
-        Ok((child, group))
+    /// The folder that it runs in, with no links in its path.
+    pub fn folder(&self) -> Result<PathBuf, ProgramError> {
+        let folder = self.cwd.as_deref().unwrap_or(Path::new("."));
+        let problem = |error| self.error(format!("its folder {}: {error}", folder.display()));
+        folder.canonicalize().map_err(problem)
     }
 
-    fn error(&self, source: io::Error) -> ProgramError {
+    /// Fails if there is no such executable.
+    pub fn check(&self) -> Result<(), ProgramError> {
+        let paths = self.env.get(OsStr::new("PATH")).cloned().or_else(|| std::env::var_os("PATH"));
+        let is_a_line = self.args.is_empty() && self.name().to_string().contains(' ');
+        let problem = match which::which_in(&self.path, paths, self.folder()?) {
+            Ok(_) => return Ok(()),
+            Err(_) if is_a_line => "it was not found. Give each argument as its own item",
+            Err(_) if self.path.is_file() => "it isn't executable, or needs `./` before it",
+            Err(_) => "it was not found",
+        };
+        Err(self.error(problem))
+    }
+
+    /// The same program for one task: in that task's workspace if it has one, and with
+    /// `ASYNCAGENT_TASK_ID` and `ASYNCAGENT_WORKSPACE` set.
+    pub fn for_task(&self, run: &RunContext) -> Result<Self, ProgramError> {
+        let mut folder = self.folder()?;
+        if let Some(own) = run.workspace().and_then(|workspace| workspace.counterpart(&folder)) {
+            // Git keeps no folder that is empty or ignored.
+            std::fs::create_dir_all(&own).map_err(|error| self.error(error))?;
+            folder = own;
+        }
+        let program = self.clone().with_env(TASK_ID, run.thread_id().as_str());
+        Ok(program
+            .with_env("ASYNCAGENT_WORKSPACE", &folder)
+            .with_env("PWD", &folder)
+            .with_cwd(folder))
+    }
+
+    /// Starts it. [`init`](crate::init) must have been called.
+    pub fn spawn(&self) -> Result<(Process, Pipes), ProgramError> {
+        let inherited = std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_basic));
+        let mut keeper = self.keeper()?;
+        keeper.arg(self.turn()).arg(&self.path).args(&self.args).current_dir(self.folder()?);
+        keeper.env_clear().envs(inherited).envs(&self.env);
         let program = self.name().to_string();
-        let is_a_line = self.args.is_empty() && program.contains(' ');
-        let hint = if is_a_line { ". Give each argument as its own item of `command`" } else { "" };
-        ProgramError { program, source, hint }
+        let error =
+            move |cause: &str| ProgramError { program: program.clone(), cause: cause.into() };
+        Process::start(keeper, error).map_err(|error| self.error(error))
+    }
+
+    #[cfg(unix)]
+    fn keeper(&self) -> Result<Command, ProgramError> {
+        if !crate::keeper::is_set_up() {
+            return Err(self.error("call `asyncagent_programs::init()` first in `main`"));
+        }
+        // That link still works once an upgrade has replaced our file.
+        let mut keeper = Command::new(match cfg!(target_os = "linux") {
+            true => "/proc/self/exe".into(),
+            false => std::env::current_exe().map_err(|error| self.error(error))?,
+        });
+        keeper.arg0("keeper").arg(crate::keeper::FLAG);
+        Ok(keeper)
+    }
+
+    #[cfg(not(unix))]
+    fn keeper(&self) -> Result<Command, ProgramError> {
+        Ok(Command::new(&self.path))
+    }
+
+    /// A name that one task's starts of this program share, so that they never overlap.
+    fn turn(&self) -> String {
+        let name = |task| format!("{:?}", (task, &self.path, &self.args, &self.cwd, &self.env));
+        let name = self.env.get(OsStr::new(TASK_ID)).map(name);
+        name.map(|name| Uuid::new_v5(&Uuid::nil(), name.as_bytes()).to_string()).unwrap_or_default()
+    }
+
+    fn error(&self, cause: impl ToString) -> ProgramError {
+        ProgramError { program: self.name().to_string(), cause: cause.to_string() }
     }
 }

@@ -181,7 +181,7 @@ pub async fn run(Options { serve, listen }: Options) -> Result<()> {
 
     let thread = server.create_thread(Default::default()).await?;
     let (mut view, mut changes) =
-        (View::new(&server, &thread, Box::new(say), None), server.subscribe(&thread.id));
+        (View::new(&server, &thread, std::sync::Arc::new(say), None), server.subscribe(&thread.id));
     for line in [START, ASK, STEER] {
         say(&format!("\n> {line}"));
         let run = server

@@ -7,6 +7,7 @@ use std::{
 
 use anyhow::{Result, bail};
 use asyncagent_asgi_local::Server;
+use asyncagent_core::Uuid;
 use asyncagent_http::Webhooks;
 use asyncagent_store::{PostgresStore, SqliteStore};
 
@@ -44,13 +45,23 @@ impl Source {
         self.store.as_deref() != Some(Path::new("memory"))
     }
 
-    /// The name beside which this machine's processes keep locks about the store.
-    pub fn local_name(&self) -> Result<PathBuf> {
-        let named = self.store.as_deref().map(Place::of).transpose()?;
-        match named {
-            Some(Place::File(path)) => Ok(path.canonicalize()?),
-            _ => self.default_file(),
-        }
+    /// Where this machine's processes keep something about the store.
+    pub fn beside(&self, what: &str) -> Result<PathBuf> {
+        let mut name = match self.store.as_deref().map(Place::of).transpose()? {
+            Some(Place::File(path)) => path.canonicalize()?.into_os_string(),
+            _ => self.default_file()?.into_os_string(),
+        };
+        name.push(format!("-{what}"));
+        Ok(name.into())
+    }
+
+    /// A file name that stands for `name` on this store. Databases share one folder.
+    pub fn mark(&self, name: &str) -> String {
+        let url = match self.store.as_deref().map(Place::of) {
+            Some(Ok(Place::Postgres(url))) => url.rsplit('@').next(),
+            _ => None,
+        };
+        Uuid::new_v5(&Uuid::nil(), format!("{url:?} {name}").as_bytes()).to_string()
     }
 
     fn default_file(&self) -> Result<PathBuf> {

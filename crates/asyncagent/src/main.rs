@@ -7,6 +7,7 @@ mod demo;
 mod deployment;
 mod mcp;
 mod serve;
+mod sharing;
 mod task;
 mod telemetry;
 mod terminal;
@@ -104,6 +105,7 @@ async fn run(command: Command) -> Result<ExitCode> {
 }
 
 fn main() -> ExitCode {
+    asyncagent_programs::init();
     let command = Command::parse();
     // Each model call, and each client that waits or streams, holds a connection.
     let _ = rlimit::increase_nofile_limit(65_536);

@@ -4,7 +4,7 @@ use anyhow::{Result, bail};
 use asyncagent_core::Mode;
 use asyncagent_mcp::TaskTools;
 
-use crate::{agents, config::Config, deployment::Source, terminal};
+use crate::{agents, config::Config, deployment::Source, sharing, terminal};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -37,6 +37,7 @@ pub async fn run(Options { thread, source }: Options) -> Result<()> {
     let stop = terminal::stop_requested()?;
     let server = source.open(Some(&config)).await?;
     let subagents = agents::middleware(&config, &names, &server)?;
+    sharing::leave_work_to_serve(&source, &config, &server);
     agents::register(&config, &server).await?;
 
     let mut tools = TaskTools::new(server.clone(), subagents);
@@ -44,9 +45,7 @@ pub async fn run(Options { thread, source }: Options) -> Result<()> {
         tools = tools.with_thread(thread);
     }
     if source.is_durable() {
-        let mut folder = source.local_name()?.into_os_string();
-        folder.push("-hosts");
-        tools = tools.with_locks_in(folder);
+        tools = tools.with_locks_in(source.beside("hosts")?);
     }
     let outcome = tokio::select! {
         outcome = tools.serve_stdio() => outcome,

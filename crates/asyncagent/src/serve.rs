@@ -12,7 +12,7 @@ use crate::{
     agents,
     config::{Config, variable},
     deployment::Source,
-    telemetry, terminal,
+    sharing, telemetry, terminal,
 };
 
 pub const KEY_VARIABLE: &str = "ASYNCAGENT_API_KEY";
@@ -76,6 +76,7 @@ pub async fn run(Options { listen, source }: Options) -> Result<()> {
     let (door, stop) = (listen.bind().await?, terminal::stop_requested()?);
     let server = source.open(Some(&config)).await?;
     agents::register(&config, &server).await?;
+    let served = sharing::announce(&source, &config);
 
     let api = Api::new(server.clone()).allow_private_webhooks(config.server.allow_private_webhooks);
     terminal::say(&format!("Serving {} on {}", server.graph_ids().join(", "), door.url()?));
@@ -84,6 +85,7 @@ pub async fn run(Options { listen, source }: Options) -> Result<()> {
     () = stop => {}
     () = server.stopping() => {}
     }
+    drop(served);
     server.shutdown().await;
     Ok(serving.await??)
 }

@@ -177,3 +177,58 @@ async fn a_cancel_that_was_unconfirmed_is_sent_again_at_the_next_start() {
         "<status>cancelled</status>",
     );
 }
+
+#[tokio::test]
+async fn a_conversation_is_found_by_list_by_the_start_of_its_id_and_as_the_last() {
+    let (project, _model) = project().await;
+    let first = project.run(&["chat"], &start("echo", "kept")).await;
+    let id = first.err.trim().rsplit(' ').next().unwrap();
+    let listed = project.run(&["chat", "--list"], "").await.out;
+    assert!(listed.starts_with(id) && listed.lines().count() == 1, "{listed}");
+    for args in [&["chat", "--thread", &id[..13]][..], &["chat", "--continue"]] {
+        let again = project.run(args, "/tasks\n").await;
+        assert!(
+            again.out.contains("echo: kept") && !again.err.contains("new one"),
+            "{}",
+            again.err
+        );
+    }
+    assert_says(&project.run(&["chat", "--thread", "beef"], "").await.err, "this is a new one");
+}
+
+#[tokio::test]
+async fn beside_a_server_closing_the_terminal_ends_nothing() {
+    let (project, _model) = project().await;
+    let config = std::fs::read_to_string(project.path("asyncagent.toml")).unwrap();
+    std::fs::write(project.path("asyncagent.toml"), config.replace("rerun = true", "")).unwrap();
+    let _served = project.serve().await;
+    let mut chat = Talk::to(&mut project.command(&["chat"]));
+    chat.send(&start("gated", "survived")).await;
+    chat.until("heard: ").await;
+    chat.child.kill().await.unwrap();
+    std::fs::write(project.path("open"), "").unwrap();
+    assert_says(&project.run(&["chat", "--continue"], "/result\n").await.out, "\nsurvived\n");
+}
+
+#[tokio::test]
+async fn a_terminal_follows_and_steers_keeps_history_and_says_what_leaving_stops() {
+    let (project, _model) = project().await;
+    let mut chat = Talk::to(&mut in_a_terminal(&project, "chat"));
+    for (typed, shown) in [
+        ("", "> "),
+        ("two\\\r", "\n"),
+        ("lines\r", "heard: twolines"),
+        (&start("gated", "slow job").replace('\n', "\r"), "don't poll"),
+        ("/follow\r", "  | > slow job"),
+        ("/steer faster\r", "can't be steered"),
+        ("/quit\r", "Leaving stops the tasks that run in this terminal (1)"),
+        ("/quit\r", "To resume this conversation"),
+    ] {
+        chat.send(typed).await;
+        chat.until(shown).await;
+    }
+    let mut chat = Talk::to(&mut in_a_terminal(&project, "chat"));
+    chat.until("> ").await;
+    chat.send("\x1b[A").await;
+    chat.until("/steer faster").await;
+}

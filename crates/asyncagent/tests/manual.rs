@@ -27,7 +27,8 @@ async fn each_configuration_loads() {
             example += "[agents.supervisor]\necho = {}";
         }
         let variables = ["OPENAI_API_KEY", "CODER_KEY", "AGENT_TOKEN"].map(|name| (name, "x"));
-        let project = Project::new(example);
+        let project = Project::new(example.replace("\"opencode\"", "\"true\""));
+        assert!(finish(&mut project.program("git", &["init"]), "").await.ok);
         let chat = finish(project.command(&["chat"]).envs(variables), "").await;
         assert!(chat.ok, "{}", chat.err);
     }

@@ -142,3 +142,70 @@ async fn a_server_of_the_current_revision_offers_the_chosen_tools_and_none_hangs
     let misspelt = Project::new(config.replace("'slow'", "'sloe'")).run(&["chat"], "").await;
     assert_says(&misspelt.err, "it has no tool `sloe`");
 }
+
+/// A host of the protocol's 2025 revisions, on the wire.
+struct Host(Talk);
+
+impl Host {
+    async fn of(project: &Project) -> Self {
+        let mut host = Self(Talk::to(&mut project.command(&["mcp"])));
+        let us = json!({"name": "test", "version": "1"});
+        let hello = json!({"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": us});
+        host.request("initialize", hello).await;
+        host.0.send("{\"jsonrpc\": \"2.0\", \"method\": \"notifications/initialized\"}\n").await;
+        host
+    }
+
+    async fn request(&mut self, method: &str, params: serde_json::Value) -> String {
+        let request = json!({"jsonrpc": "2.0", "id": 1, "method": method, "params": params});
+        self.0.send(&format!("{request}\n")).await;
+        self.0.until("\n").await
+    }
+}
+
+#[tokio::test]
+async fn no_reply_is_longer_than_hosts_show_and_each_outcome_still_comes_once() {
+    let project = Project::new(
+        "[agents.long]\ncommand = ['sh', '-c', 'until [ -e open ]; do sleep 0.05; done; cat; yes 漢字 | head -n 30000']
+         [subagents.long]\ndescription = 'd'\ngraph_id = 'long'",
+    );
+    let mut host = Host::of(&project).await;
+    let mut call = async |name: &str, arguments| {
+        let reply = host.request("tools/call", json!({"name": name, "arguments": arguments})).await;
+        assert!(reply.len() < 60_000, "{name} gave {} bytes", reply.len());
+        let content =
+            serde_json::from_str::<serde_json::Value>(&reply).unwrap()["result"]["content"].take();
+        let text: String =
+            content.as_array().unwrap().iter().map(|it| it["text"].as_str().unwrap()).collect();
+        assert!(text.len() < 24_000, "{name} gave {} bytes of text", text.len());
+        text
+    };
+    for n in 0..30 {
+        assert_says(
+            &call("start_async_task", json!({"description": format!("job {n}:")})).await,
+            "use wait_async_tasks",
+        );
+    }
+    std::fs::write(project.path("open"), "").unwrap();
+    let mut said = String::new();
+    while !said.contains("no tasks to wait for") {
+        said += &call("wait_async_tasks", json!({})).await;
+    }
+    (0..30).for_each(|n| assert_eq!(said.matches(&format!("job {n}:漢")).count(), 1, "job {n}"));
+    call("list_async_tasks", json!({})).await;
+    let id = said.split_once(r#""task_id":""#).unwrap().1;
+    assert_says(&call("check_async_task", json!({"task_id": &id[..36]})).await, "next_offset");
+}
+
+#[tokio::test]
+#[ignore = "needs the real SDKs: cargo xtask test"]
+async fn a_person_approves_from_a_host_that_offers_elicitation() {
+    let python = env::var("INTEROP_PYTHON").unwrap();
+    let project = Project::new(format!(
+        "[agents.a]\nacp = ['{python}', '{}']\n[subagents.a]\ndescription = 'd'\ngraph_id = 'a'",
+        from_root("interop/acp_agent.py")
+    ));
+    let script = from_root("interop/mcp_elicitation.py");
+    let host = finish(&mut project.program(&python, &[&script, BINARY]), "").await;
+    assert_eq!(host.out, "ok\n", "{}", host.err);
+}

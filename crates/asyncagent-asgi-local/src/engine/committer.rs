@@ -118,7 +118,7 @@ fn take_back(engine: &Arc<Engine>, thread_id: ThreadId, owner: Owner) {
 
 fn carry_out(engine: &Arc<Engine>, thread_id: &ThreadId, change: &Change, offer: Option<Offer>) {
     let thread = change.thread.as_ref();
-    let owner = thread.and_then(|thread| thread.claim).map(|claim| claim.owner);
+    let owner = thread.and_then(|thread| thread.owner());
     report::committed(change);
     let match_workers = || match (thread, offer) {
         (Some(thread), Some(offer)) if owner == Some(offer.owner) => {
@@ -142,6 +142,7 @@ fn carry_out(engine: &Arc<Engine>, thread_id: &ThreadId, change: &Change, offer:
 
     if let Some((graph_id, need)) = thread.and_then(|thread| thread.unmet_need())
         && let Ok(hosted) = engine.graph(graph_id)
+        && !hosted.is_left()
     {
         hosted.queued.fetch_add(usize::from(Need::Run.covers().contains(&need)), Ordering::Relaxed);
         hosted.look_for(engine, need);

@@ -26,7 +26,7 @@ pub async fn dispatch_forever(engine: Weak<Engine>, wanted: Arc<Notify>) {
         let first = round.checked_rem(graphs.len()).unwrap_or(0);
         graphs.sort_by(|a, b| a.id.cmp(&b.id));
         graphs.rotate_left(first);
-        for hosted in &graphs {
+        for hosted in graphs.iter().filter(|hosted| !hosted.is_left()) {
             for need in [Need::Run, Need::Standby] {
                 if let Err(error) = dispatch(&engine, hosted, need).await {
                     if let ServerError::Damaged(_) = error {

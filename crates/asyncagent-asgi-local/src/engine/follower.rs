@@ -71,7 +71,7 @@ async fn check_workers(
         threads.into_iter().map(|thread| (thread.id.clone(), thread)).collect();
     for (thread_id, worker) in workers {
         let thread = threads.get(thread_id);
-        worker.stop_unless_owned_by(thread.and_then(|thread| Some(thread.claim?.owner)));
+        worker.stop_unless_owned_by(thread.and_then(|thread| thread.owner()));
         // Another node may have queued a steer for it.
         let mut known = worker.thread.lock();
         if let Some(thread) =

@@ -21,12 +21,30 @@ pub struct Hosted {
     backlog: [AtomicBool; 2],
     /// About how many runs wait for a slot.
     pub queued: AtomicUsize,
+    /// Whether its work is left to other nodes.
+    is_left: AtomicBool,
 }
 
 impl Hosted {
     pub fn new(id: Arc<str>, graph: Box<dyn Graph>) -> Self {
         let slots = graph.max_concurrent().map(|limit| Arc::new(semaphore(limit)));
-        Self { id, graph, slots, backlog: Default::default(), queued: 0.into() }
+        Self {
+            id,
+            graph,
+            slots,
+            backlog: Default::default(),
+            queued: 0.into(),
+            is_left: false.into(),
+        }
+    }
+
+    pub fn is_left(&self) -> bool {
+        self.is_left.load(Ordering::Relaxed)
+    }
+
+    /// Says whether it was left before.
+    pub fn set_left(&self, is_left: bool) -> bool {
+        self.is_left.swap(is_left, Ordering::Relaxed)
     }
 
     pub fn backlog(&self, need: Need) -> &AtomicBool {
@@ -63,7 +81,9 @@ impl Hosted {
 
     /// The same, unless earlier runs are waiting for that room.
     pub fn try_offer_in_turn(self: &Arc<Self>, engine: &Engine) -> Option<Offer> {
-        (self.queued.load(Ordering::Relaxed) == 0).then(|| self.try_offer(engine)).flatten()
+        (self.queued.load(Ordering::Relaxed) == 0 && !self.is_left())
+            .then(|| self.try_offer(engine))
+            .flatten()
     }
 
     pub fn offer(self: &Arc<Self>, engine: &Engine, slot: Option<Slot>) -> Offer {

@@ -15,7 +15,7 @@ pub mod webhooks;
 pub mod worker;
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeSet, HashMap},
     panic::AssertUnwindSafe,
     sync::{
         Arc, OnceLock, Weak,
@@ -44,6 +44,8 @@ pub struct Engine {
     pub runtime: tokio::runtime::Handle,
     pub store: Arc<dyn Store>,
     pub graphs: RwLock<HashMap<Arc<str>, Arc<Hosted>>>,
+    /// The graphs whose work is left to other nodes, also if they are registered later.
+    pub left: RwLock<BTreeSet<String>>,
     pub slots: Arc<Semaphore>,
     pub max_queued: usize,
     pub tree_token_budget: Option<u64>,

@@ -3,12 +3,18 @@
 use std::{
     any::Any,
     panic::AssertUnwindSafe,
-    sync::{Arc, atomic::AtomicBool},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     time::Duration,
 };
 
-use asyncagent_core::{Message, RunId, TraceHeaders, clock};
-use futures::FutureExt;
+use asyncagent_core::{Message, RunId, Timestamp, TraceHeaders, clock};
+use futures::{
+    FutureExt,
+    future::{BoxFuture, Either, Shared, join_all, select},
+};
 use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
@@ -22,11 +28,11 @@ use super::{
 use crate::{
     GraphError, Run, RunContext, Server, ServerError, Standby, Step, Thread,
     error::Interruption,
-    store::{Ending, Op, Owner},
+    store::{Ending, Exit, Op, Owner},
 };
 
-/// How long to wait for a stopped graph that blocks its thread instead of yielding.
-const STOP_GRACE: Duration = Duration::from_secs(5);
+/// How long to wait for a stopped graph that cleans up, or blocks its thread instead of yielding.
+pub const STOP_GRACE: Duration = Duration::from_secs(5);
 
 /// The text so far of a message that a graph is still writing. It is not stored.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -65,6 +71,9 @@ pub struct Worker {
     pub trace: Option<Box<TraceHeaders>>,
     /// Whether its thread is known to be marked as a parent.
     pub has_children: AtomicBool,
+    /// Whether its claim may be one that only it can end.
+    pub lingers: AtomicBool,
+    pub cleanups: Mutex<Vec<Shared<BoxFuture<'static, ()>>>>,
     pub stop: CancellationToken,
     gone: CancellationToken,
 }
@@ -85,7 +94,16 @@ impl Worker {
         }
     }
 
-    /// If it was told to stop, waits until its graph has been dropped.
+    /// If this is dropped, the next call goes on with them.
+    pub async fn clean_up(&self) {
+        let cleanups = self.cleanups.lock().clone();
+        if !cleanups.is_empty() {
+            let _ = Box::pin(AssertUnwindSafe(join_all(cleanups)).catch_unwind()).await;
+            self.cleanups.lock().clear();
+        }
+    }
+
+    /// If it was told to stop, waits until its graph has been dropped and has cleaned up.
     pub async fn stopped(&self) {
         if self.stop.is_cancelled() && !self.gone.is_cancelled() {
             let _ = timeout(STOP_GRACE, self.gone.cancelled()).await;
@@ -107,6 +125,8 @@ pub fn spawn(engine: &Arc<Engine>, thread: Arc<Thread>, appended: &[Message], of
         slot: Mutex::new(offer.slot),
         draft: Mutex::default(),
         has_children: thread.has_children.into(),
+        lingers: false.into(),
+        cleanups: Mutex::default(),
         stop: CancellationToken::new(),
         gone: CancellationToken::new(),
     });
@@ -131,6 +151,9 @@ pub fn spawn(engine: &Arc<Engine>, thread: Arc<Thread>, appended: &[Message], of
         // The graph's destructors run in here too, and may panic.
         let outcome = AssertUnwindSafe(worker.stop.run_until_cancelled(work)).catch_unwind().await;
         worker.stop.cancel();
+        if worker.lingers.load(Ordering::Relaxed) && !matches!(outcome, Ok(Some(Ok(())))) {
+            Box::pin(let_go(&engine, &worker, &thread)).await;
+        }
         if matches!(outcome, Ok(Some(Err(_))) | Err(_)) {
             // Someone may have taken this worker as a sign that its run was still going.
             engine.events.touch(&thread.id, None);
@@ -144,6 +167,12 @@ pub fn spawn(engine: &Arc<Engine>, thread: Arc<Thread>, appended: &[Message], of
         }
     };
     runtime.spawn(life.instrument(span));
+}
+
+async fn let_go(engine: &Arc<Engine>, worker: &Worker, thread: &Thread) {
+    worker.clean_up().await;
+    let release = || Op::Release { owner: worker.owner, exit: Exit::CleanedUp };
+    let _ = outlast_store(|| engine.submit(&thread.id, release(), None)).await;
 }
 
 fn run_span(engine: &Engine, run: &Run) -> Span {
@@ -179,7 +208,8 @@ async fn work(
     let Some(run) = &thread.current else {
         return Box::pin(stand_by(engine, worker, thread, context)).await;
     };
-    let ending = run_graph(&worker.hosted, run, context).await;
+    let ending = run_graph(worker, run, context).await;
+    worker.clean_up().await;
     worker.slot.lock().take();
     // A graph that returns because of the shutdown hasn't finished. It resumes on the next start.
     if engine.draining.is_cancelled() {
@@ -227,7 +257,7 @@ async fn finish(
     outlast_store(|| engine.submit(&thread.id, finish(), None)).await.map(drop)
 }
 
-async fn run_graph(hosted: &Hosted, run: &Run, context: RunContext) -> Ending {
+async fn run_graph(worker: &Worker, run: &Run, context: RunContext) -> Ending {
     // A wake that never took its news would be followed by another at once.
     let has_budget = context.shared().engine.tree_token_budget.is_some() && !run.input.is_empty();
     // A timeout drops the graph, whose destructors may panic too.
@@ -235,12 +265,13 @@ async fn run_graph(hosted: &Hosted, run: &Run, context: RunContext) -> Ending {
         if has_budget {
             Box::pin(context.check_budget()).await?;
         }
-        let work = hosted.graph.run(context);
+        let work = worker.hosted.graph.run(context);
         match run.deadline() {
             None => work.await.map(Some),
-            Some(deadline) => {
-                Box::pin(timeout(clock::until(deadline), work)).await.ok().transpose()
-            }
+            Some(deadline) => match select(work, Box::pin(overdue(worker, deadline))).await {
+                Either::Left((outcome, _)) => outcome.map(Some),
+                Either::Right(_) => Ok(None),
+            },
         }
     });
     match work.await {
@@ -248,6 +279,19 @@ async fn run_graph(hosted: &Hosted, run: &Run, context: RunContext) -> Ending {
         Ok(None) => Ending::Timeout,
         Err(GraphError(Interruption::Failed(text))) => Ending::Error(text),
         Err(GraphError(Interruption::Asked(question))) => Ending::Question(question),
+    }
+}
+
+/// A worker that waits for a person has no deadline, and the answer brings a new one.
+async fn overdue(worker: &Worker, mut deadline: Timestamp) {
+    loop {
+        sleep(clock::until(deadline)).await;
+        let current = worker.thread.lock().current.as_ref().map(|run| run.deadline());
+        deadline = match current {
+            Some(Some(later)) if later > deadline => later,
+            Some(_) => return,
+            None => clock::now() + Duration::from_secs(1),
+        };
     }
 }
 

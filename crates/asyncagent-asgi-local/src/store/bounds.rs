@@ -1,6 +1,6 @@
 //! How large what callers and graphs put on a thread or a run may be.
 
-use asyncagent_core::{File, JsonMap};
+use asyncagent_core::{File, JsonMap, keep_ends};
 use serde_json::Value;
 
 use crate::{ServerError, Step};
@@ -69,12 +69,6 @@ pub fn activity(text: String) -> String {
     if text.len() > ACTIVITY { text[..text.floor_char_boundary(ACTIVITY)].into() } else { text }
 }
 
-/// The end is kept too, since that is where a traceback has its cause.
 pub fn error(text: String) -> String {
-    if text.len() <= ERROR {
-        return text;
-    }
-    let start = text.floor_char_boundary(ERROR / 2);
-    let end = text.ceil_char_boundary(text.len() - ERROR / 2);
-    format!("{}\n[{} bytes are left out]\n{}", &text[..start], end - start, &text[end..])
+    keep_ends(&text, ERROR)
 }

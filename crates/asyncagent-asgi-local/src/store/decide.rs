@@ -5,7 +5,7 @@ use std::sync::Arc;
 use asyncagent_core::{ThreadId, Timestamp};
 
 use super::{
-    Change, Claim, Ending, Facts, Op,
+    Change, Claim, Ending, Exit, Facts, Hold, Op,
     bounds::{CONTEXT, METADATA, check_files},
     edit::Edit,
     tags,
@@ -28,7 +28,7 @@ pub fn decide(id: &ThreadId, facts: Facts, op: Op, now: Timestamp) -> Result<Cha
     let unchanged =
         |subject| Ok(Change { thread: Some(thread.clone()), subject, ..Change::default() });
     let held_by =
-        |owner| thread.claim.filter(|claim| claim.owner == owner).ok_or(ServerError::Replaced);
+        |owner| thread.claim.filter(|_| thread.owner() == Some(owner)).ok_or(ServerError::Replaced);
 
     let mut edit = Edit::new((*thread).clone(), now);
     match op {
@@ -43,6 +43,7 @@ pub fn decide(id: &ThreadId, facts: Facts, op: Op, now: Timestamp) -> Result<Cha
             let in_use = |since| {
                 thread.is_live()
                     || thread.standby
+                    || thread.is_stopping()
                     || thread.orphans.is_some()
                     || thread.updated_at >= since
             };
@@ -98,10 +99,13 @@ pub fn decide(id: &ThreadId, facts: Facts, op: Op, now: Timestamp) -> Result<Cha
         }
         Op::Claim { .. } => return unchanged(None),
         Op::Save { owner, write, .. } if write <= held_by(owner)?.writes => return unchanged(None),
-        Op::Save { owner, write, step } => {
+        Op::Save { owner, write, mut step } => {
             check_files(&step)?;
-            edit.thread.claim = Some(Claim { owner, writes: write });
+            let hold = if step.lingers { Hold::Lingering } else { held_by(owner)?.hold };
+            edit.thread.claim = Some(Claim { owner, writes: write, hold });
+            let question = step.question.take();
             edit.save(step);
+            question.into_iter().for_each(|question| edit.pause(Arc::unwrap_or_clone(question)));
         }
         Op::Append { step } if step.messages.is_empty() && step.standby.is_none() => {
             edit.set_state(step.state)
@@ -128,8 +132,11 @@ pub fn decide(id: &ThreadId, facts: Facts, op: Op, now: Timestamp) -> Result<Cha
             };
             edit.add_run(run, fresh_id, worker)?;
         }
+        Op::Release { exit: Exit::CleanedUp, .. } if !thread.is_stopping() => {
+            return unchanged(None);
+        }
         Op::Release { owner, exit } => {
-            held_by(owner)?;
+            thread.claim.filter(|claim| claim.owner == owner).ok_or(ServerError::Replaced)?;
             edit.release(exit);
         }
     }

@@ -5,7 +5,7 @@ use std::{ops::Range, sync::Arc};
 use asyncagent_core::{Message, Question, RunId, Status, Timestamp, Unanswered, Usage};
 use serde_json::Value;
 
-use super::{Change, Claim, Delivery, Ending, Exit, Owner, bounds};
+use super::{Change, Claim, Delivery, Ending, Exit, Hold, Owner, bounds};
 use crate::{
     Draft, Letter, NewRun, Run, RunSettings, ServerError, StateWrite, Step, Strategy, Thread,
     run::{Sequel, Work},
@@ -28,6 +28,10 @@ pub struct Edit {
     pub change: Change,
     /// The origin of the first run that this change cuts short.
     cut_short: Option<RunId>,
+    /// A claim that only its own worker can end, or that worker's death.
+    held: Option<Claim>,
+    /// Whether that worker waits for the answer to a question.
+    is_paused: bool,
     pub(super) now: Timestamp,
 }
 
@@ -35,7 +39,9 @@ impl Edit {
     pub fn new(thread: Thread, now: Timestamp) -> Self {
         let change =
             Change { dirty: true, first_message: thread.message_count, ..Change::default() };
-        Self { thread, change, cut_short: None, now }
+        let held = thread.claim.filter(|claim| claim.hold != Hold::Plain);
+        let is_paused = held.is_some() && !thread.is_stopping() && thread.question().is_some();
+        Self { thread, change, cut_short: None, held, is_paused, now }
     }
 
     pub fn done(mut self) -> Change {
@@ -48,6 +54,11 @@ impl Edit {
         self.thread.message_count = self.position();
         if self.thread.need().is_none() {
             self.thread.claim = None;
+        }
+        if let Some(held) = self.held.filter(|_| self.thread.claim.is_none()) {
+            let waits = self.is_paused && self.thread.question().is_some();
+            self.thread.claim =
+                Some(if waits { held } else { Claim { hold: Hold::Stopping, ..held } });
         }
         Change { thread: Some(Arc::new(self.thread)), ..self.change }
     }
@@ -177,15 +188,17 @@ impl Edit {
             self.record(&before);
         }
         self.thread.run_count += 1;
-        let run_id = run.id.clone();
+        let (run_id, is_answer) = (run.id.clone(), run.is_answer());
         if self.thread.current.is_some() {
             let run = Arc::new(run);
             self.record(&run);
             self.thread.queue.push((run, new.messages.into()));
         } else {
             self.give_turn(run, new.messages);
-            if let Some(worker) = worker {
-                self.claim(worker);
+            match (self.held, worker) {
+                (Some(paused), _) if self.is_paused && is_answer => self.start(paused),
+                (None, Some(worker)) => self.claim(worker),
+                _ => {}
             }
         }
         self.change.subject = self.thread.run(&run_id).cloned();
@@ -238,12 +251,16 @@ impl Edit {
     }
 
     pub fn claim(&mut self, worker: Owner) {
+        self.start(Claim { owner: worker, writes: 0, hold: Hold::Plain });
+    }
+
+    fn start(&mut self, claim: Claim) {
         let now = self.now;
         let deadline = self.thread.current.as_ref().and_then(|run| run.deadline());
         if deadline.is_some_and(|deadline| deadline <= now) {
             return self.finish(Ending::Timeout);
         }
-        self.thread.claim = Some(Claim { owner: worker, writes: 0 });
+        self.thread.claim = Some(claim);
         self.edit_current(|run| {
             run.status = Status::Running;
             run.attempt += 1;
@@ -339,7 +356,15 @@ impl Edit {
         }
     }
 
+    /// Has the run wait for a person, with its worker alive.
+    pub fn pause(&mut self, question: Value) {
+        let held = self.thread.claim;
+        self.finish(Ending::Question(question));
+        (self.held, self.is_paused) = (held, true);
+    }
+
     pub fn finish(&mut self, ending: Ending) {
+        self.held = None;
         match ending {
             Ending::Success(step) => {
                 self.save(step);
@@ -528,7 +553,12 @@ impl Edit {
     }
 
     pub fn release(&mut self, exit: Exit) {
-        self.thread.claim = None;
+        let was_stopping = self.thread.is_stopping();
+        (self.thread.claim, self.held) = (None, None);
+        if was_stopping {
+            // Its end shows only now.
+            return self.thread.last.clone().iter().for_each(|last| self.record(last));
+        }
         self.edit_current(|run| {
             (run.status, run.activity) = (Status::Pending, None);
             run.crashes += u32::from(matches!(exit, Exit::Crash { .. }));

@@ -22,6 +22,7 @@ use async_trait::async_trait;
 use asyncagent_core::{File, JsonMap, Message, RunId, ThreadId, Timestamp};
 pub use decide::decide;
 pub use memory::MemoryStore;
+pub(crate) use op::Hold;
 pub use op::{Change, Claim, Delivery, Ending, Exit, Facts, Need, NodeId, Op, Owner};
 use serde_json::Value;
 

@@ -1,5 +1,6 @@
 //! The inputs and the output of [`decide`](super::decide).
 
+use crate::run::is_default;
 use std::{ops::RangeInclusive, sync::Arc};
 
 use asyncagent_core::{JsonMap, Lineage, Message, RunId, Timestamp, Usage, Uuid};
@@ -28,6 +29,21 @@ pub struct Claim {
     pub owner: Owner,
     /// Counts the worker's writes, so that one repeated after a lost reply is stored once.
     pub writes: u64,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) hold: Hold,
+}
+
+/// What becomes of a claim when its run is taken from it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Hold {
+    /// It ends at once.
+    #[default]
+    Plain,
+    /// It stays, since its worker has something to clean up.
+    Lingering,
+    /// That has happened. Its worker can write nothing more, and no other may start.
+    Stopping,
 }
 
 /// The kind of worker that a thread needs.
@@ -70,6 +86,8 @@ pub enum Exit {
     Unstarted,
     /// Its server was shut down.
     Orderly,
+    /// Its run was taken from it, and it has cleaned up.
+    CleanedUp,
     /// Its process died.
     Crash {
         /// Whether no other run in that process had crashed as often.

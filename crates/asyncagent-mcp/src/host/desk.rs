@@ -17,6 +17,10 @@ use super::HostError;
 /// Where the arguments of a start or an update are kept until its records are saved.
 const UNSAVED: [&str; 2] = ["mcp", "unsaved_call"];
 
+/// The bytes of text in one result, which has them again as structured content. Hosts cut at about
+/// 25,000 tokens, or 50 KB.
+const REPLY_LIMIT: usize = 20_000;
+
 pub struct Desk {
     server: Server,
     subagents: Middleware,
@@ -80,6 +84,7 @@ impl Desk {
         }
         let (mut conversation, state) = (subagents.conversation(id), server.state(&thread).await?);
         conversation.tasks = saved_tasks(subagents, &state)?;
+        (conversation.reply_limit, conversation.is_woken) = (Some(REPLY_LIMIT), false);
         let cut_off = match state.get(UNSAVED[0]) {
             Some(notes) => Some(notes[UNSAVED[1]].clone()),
             // Format 1 keeps such a call as the thread's last message.
@@ -169,9 +174,12 @@ impl Desk {
         Ok(self.subagents.call(&self.conversation, call).await)
     }
 
-    /// The outcomes that the host hasn't seen.
-    pub async fn notices(&mut self) -> Result<Vec<Message>, HostError> {
+    /// The outcomes that the host hasn't seen, as far as they fit beside this reply.
+    pub async fn notices(&mut self, reply: &[Message]) -> Result<Vec<Message>, HostError> {
+        let used: usize = reply.iter().map(|message| message.text().len()).sum();
+        self.conversation.reply_limit = Some(REPLY_LIMIT.saturating_sub(used));
         let Command { mut messages, tasks } = self.subagents.notices(&self.conversation).await;
+        self.conversation.reply_limit = Some(REPLY_LIMIT);
         self.save(tasks).await?;
         messages.retain(|message| self.needs_roster || !is_roster(message));
         self.needs_roster = false;

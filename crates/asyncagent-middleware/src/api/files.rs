@@ -1,4 +1,4 @@
-//! The files of a task's result.
+//! The files of a task's result, and of its workspace.
 
 use std::{
     fs::{self, File},
@@ -7,7 +7,7 @@ use std::{
     sync::Arc,
 };
 
-use asyncagent_core::{ClientError, RunRecord};
+use asyncagent_core::{ClientError, Review, RunRecord};
 
 use super::{TaskError, TaskManager};
 use crate::driver::{CALL_LIMIT, TaskView, within};
@@ -52,6 +52,14 @@ impl TaskManager<'_> {
                 Err(problem(name, format!("is not in the result, whose files are {some:?}")))
             }
         }
+    }
+
+    /// Shows, applies or discards what a task has changed in its workspace. It gives the diff, or
+    /// words for a person.
+    pub async fn review(&self, task_id: &str, review: Review) -> Result<Vec<u8>, TaskError> {
+        let record = self.known(task_id)?;
+        let task = record.reference(record.run_id().unwrap_or(&"".into()));
+        Ok(within(CALL_LIMIT, self.task(&record).link.client.review(&task, review)).await?)
     }
 
     /// Saves the files of a task's result under `folder`, and gives each one's path, or why it wasn't

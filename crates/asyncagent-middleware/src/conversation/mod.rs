@@ -42,6 +42,11 @@ pub struct Conversation {
     pub trace: TraceHeaders,
     /// Its own place in a tree of tasks, if it is a task.
     pub lineage: Option<Lineage>,
+    /// About the most bytes that the next reply or notice may have, for a host that cuts longer ones.
+    /// What doesn't fit isn't marked as told, and comes later. Under 12,000, some may never fit.
+    pub reply_limit: Option<usize>,
+    /// Whether a notice starts a turn. If not, replies tell the model to wait for outcomes.
+    pub is_woken: bool,
     pub(crate) state_key: String,
     pub(crate) shown: Arc<Mutex<Shown>>,
     /// The keys of calls that certainly haven't run. After a restart nothing is that certain.
@@ -60,6 +65,8 @@ impl Conversation {
             context: Arc::default(),
             trace: TraceHeaders::default(),
             lineage: None,
+            reply_limit: None,
+            is_woken: true,
             state_key: TASKS_KEY.into(),
             shown: Arc::default(),
             untried: Arc::default(),

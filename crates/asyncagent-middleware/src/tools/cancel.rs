@@ -35,8 +35,9 @@ pub async fn run(scope: &Scope<'_>, args: &Args<'_>, later: &[Uuid]) -> Result<R
         (Ok(()), Status::Cancelled) => "Stopped.".into(),
         (Ok(()), _) => "It had already ended, so there was nothing to stop.".into(),
         (Err(why), _) => format!(
-            "The stop is unconfirmed: {}. The task may still be running. It stays tracked, and you will be told how it ends.",
-            shorten(&why.to_string(), 300)
+            "The stop is unconfirmed: {}. The task may still be running. It stays tracked, and {} how it ends.",
+            shorten(&why.to_string(), 300),
+            scope.how_it_is_told()
         ),
     }];
     let told = view.tell(|seen| seen.status == Status::Cancelled);

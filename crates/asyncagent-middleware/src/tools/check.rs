@@ -4,9 +4,13 @@ use super::{
     Scope,
     args::Args,
     reply::{Failure, Reply},
-    report::{DATA_FILE, NOTES, PAGE, Report},
+    report::{DATA_FILE, PAGE, Report, TaskMetadata},
+    room::Room,
 };
-use crate::{driver::OpenFile, outcome::Pages};
+use crate::{
+    driver::{OpenFile, TaskView},
+    outcome::Pages,
+};
 
 pub async fn run(scope: &Scope<'_>, args: &Args<'_>) -> Result<Reply, Failure> {
     let record = scope.named_task(args)?;
@@ -25,12 +29,18 @@ pub async fn run(scope: &Scope<'_>, args: &Args<'_>) -> Result<Reply, Failure> {
     let (task, mut view) = scope.tasks.inspect(&record, chosen).await;
 
     let run = chosen.and_then(|key| view.record.run(key)).unwrap_or(view.record.latest()).clone();
-    let mut report = Report::full(scope.names, &view, &run, offset, PAGE);
-    // A later page alone doesn't show the outcome.
-    if offset == 0 {
-        report.add_notes(&view.tell_notes(&mut { NOTES }));
-        view.mark_told(run.key);
-    }
+    let show = |view: &mut TaskView, page, notes: &mut usize| {
+        let mut report = Report::full(scope.names, view, &run, offset, page);
+        // A later page alone doesn't show the outcome.
+        if offset == 0 {
+            report.add_notes(&view.tell_notes(notes));
+            view.mark_told(run.key);
+        }
+        vec![(report, TaskMetadata::new(&view.record, &run))]
+    };
+    let shown = Room::of(scope).fit(&mut view, PAGE, show).and_then(|mut shown| shown.pop());
+    let (report, _) =
+        shown.ok_or_else(|| Failure::new("The host's limit on replies is too small."))?;
     task.hand_over(&view.record, report.cut);
     Ok(Reply::one(report, &view.record, &run))
 }
@@ -54,7 +64,13 @@ async fn read_file(
     let mut report = Report::default();
     report.add(scope.names.id.clone(), record.task_id.as_str());
     report.add("file", name);
-    report.add_page("content", &file.pages, offset, PAGE);
+    let (limit, mut page) = (scope.tasks.conversation().reply_limit, PAGE);
+    let size =
+        |page| serde_json::to_vec(&file.pages.read(offset, page).0).map_or(0, |json| json.len());
+    while limit.is_some_and(|limit| page > 200 && size(page) > limit) {
+        page = page * 3 / 4;
+    }
+    report.add_page("content", &file.pages, offset, page);
     task.keep_open(report.cut.then(|| file.clone()));
     Ok(Reply::one(report, &record, run))
 }

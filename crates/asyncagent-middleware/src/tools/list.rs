@@ -46,14 +46,15 @@ pub async fn run(scope: &Scope<'_>, args: &Args<'_>) -> Result<Reply, Failure> {
         *count > 0 && filter.as_ref().is_none_or(|wanted| wanted == *status)
     });
     remarks.add("total", rows.len() + left_out.values().sum::<usize>());
-    if rows.len() > ROWS {
-        rows.select_nth_unstable_by_key(ROWS, |(rank, record)| (*rank, &record.task_id));
-        rows.drain(ROWS..)
+    let most = tasks.conversation().reply_limit.map_or(ROWS, |bytes| ROWS.min(bytes / 700));
+    if rows.len() > most {
+        rows.select_nth_unstable_by_key(most, |(rank, record)| (*rank, &record.task_id));
+        rows.drain(most..)
             .for_each(|(_, record)| *left_out.entry(record.status()).or_default() += 1);
     }
     if !left_out.is_empty() {
         remarks.add("left_out", json!(left_out));
-        remarks.add("note", format!("Only {ROWS} are shown: live ones first, then the newest. Narrow it with status_filter."));
+        remarks.add("note", format!("Only {most} are shown: live ones first, then the newest. Narrow it with status_filter."));
     }
     rows.sort_by_key(|(rank, record)| (*rank, &record.task_id));
 

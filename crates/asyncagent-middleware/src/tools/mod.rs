@@ -11,6 +11,7 @@ mod names;
 mod notices;
 mod reply;
 mod report;
+mod room;
 mod schema;
 mod scope;
 mod start;

@@ -10,6 +10,7 @@ use super::{
     markup::{escape, is_reserved},
     names::Names,
     report::{self, Report, TAG, TaskMetadata},
+    room::{Room, share},
 };
 use crate::{conversation::Shown, driver::TaskView};
 
@@ -39,10 +40,12 @@ pub fn notices(scope: &Scope<'_>) -> Command {
         shown.scan(&conversation.messages, &ids_in);
     }
 
-    let page = report::share(news.iter().map(|(_, view)| view.news().count()).sum());
-    let (mut outcomes, mut room) = (Notice::default(), report::NOTES);
+    let page = share(scope, news.iter().map(|(_, view)| view.news().count()).sum());
+    let (mut outcomes, mut room) = (Notice::default(), Room::of(scope));
     for (task, mut view) in news {
-        for (mut report, about) in tell(scope.names, &mut view, page, &mut room) {
+        let show =
+            |view: &mut TaskView, page, notes: &mut usize| tell(scope.names, view, page, notes);
+        for (mut report, about) in room.fit(&mut view, page, show).unwrap_or_default() {
             if !shown.contains(view.id()) {
                 report.fields.insert(
                     2,
@@ -85,7 +88,7 @@ fn tell(
     for (run, seen) in view.tell(|_| !has_more_notes) {
         let mut report = Report::full(names, view, &run, 0, page);
         report.add_notes(&std::mem::take(&mut notes));
-        let error = seen.error.as_ref().map(|error| report::shorten(error, 300).into());
+        let error = seen.error.as_ref().map(|error| asyncagent_core::keep_ends(error, 300));
         let about = TaskMetadata { error, ..report.metadata(&view.record, &run) };
         told.push((report, about));
     }

@@ -4,6 +4,7 @@ use std::{borrow::Cow, sync::Arc, time::Duration};
 
 use asyncagent_core::{
     File, Message, Observation, RunId, RunRecord, Status, TaskId, TaskRecord, ThreadId, clock,
+    keep_ends,
 };
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -95,11 +96,6 @@ pub fn raw_metadata(message: &Message) -> impl Iterator<Item = &Value> {
     message.metadata(ONE).into_iter().chain(several.into_iter().flatten())
 }
 
-/// The page size that lets this many results share one reply.
-pub fn share(results: usize) -> usize {
-    (2 * PAGE / results.max(1)).clamp(200, PAGE)
-}
-
 pub fn shorten(text: &str, limit: usize) -> Cow<'_, str> {
     match prefix(text, limit) {
         (start, true) => format!("{start}… (cut)").into(),
@@ -158,7 +154,7 @@ impl Report {
         let remark = |text: &str| shorten(text, REMARK.min(page)).into_owned();
         report.add_progress(run, seen);
         if let Some(error) = &seen.error {
-            report.add("error", remark(error));
+            report.add("error", keep_ends(error, REMARK.min(page)));
         }
         if let Some(question) = &seen.question {
             let open = run.status == Status::Waiting;

@@ -11,6 +11,13 @@ pub struct Scope<'a> {
 }
 
 impl Scope<'_> {
+    pub fn how_it_is_told(&self) -> String {
+        match self.tasks.conversation().is_woken {
+            true => "you will be told".into(),
+            false => format!("{} will say", self.names.wait),
+        }
+    }
+
     /// The task that the arguments name.
     pub fn named_task(&self, args: &Args<'_>) -> Result<TaskRecord, Failure> {
         self.task_with_id(args.text(&[&self.names.id, "task_id", "job_id"])?)

@@ -52,10 +52,17 @@ pub async fn run(
         Err(error) => doubt(error),
     };
     let note = match (view.record.run_id(), cause.or(view.stale)) {
-        (Some(_), _) => "Started. Its outcome will come to you; don't poll.".into(),
+        (Some(_), _) if tasks.conversation().is_woken => {
+            "Started. Its outcome will come to you; don't poll.".into()
+        }
+        (Some(_), _) => format!(
+            "Started. Nothing wakes you when it ends: use {} for its outcome.",
+            scope.names.wait
+        ),
         (None, cause) => format!(
-            "It is unknown whether it started ({}). Don't start it again: you will be told.",
-            shorten(cause.as_deref().unwrap_or("its server has yet to say"), 300)
+            "It is unknown whether it started ({}). Don't start it again: {}.",
+            shorten(cause.as_deref().unwrap_or("its server has yet to say"), 300),
+            scope.how_it_is_told()
         ),
     };
     let mut report = Report::named(scope.names, &view.record, view.record.latest());

@@ -8,8 +8,10 @@ use super::{
     Scope,
     args::Args,
     reply::{Failure, Reply},
-    report::{NOTES, Report, share},
+    report::Report,
+    room::{Room, share},
 };
+use crate::driver::TaskView;
 
 const DEFAULT_SECONDS: f64 = 60.0;
 const MAX_SECONDS: f64 = 3600.0;
@@ -56,15 +58,29 @@ pub async fn run(
             remarks.add("note", text.trim_start());
         }
     }
-    let (mut shown, mut room) = (Vec::new(), NOTES);
-    for (task, view) in tasks.iter().zip(&mut views) {
+    let show = |view: &mut TaskView, page, notes: &mut usize| {
         let run = view.record.latest().clone();
-        let mut report = Report::full(scope.names, view, &run, 0, share(done));
-        report.add_notes(&view.tell_notes(&mut room));
+        let mut report = Report::full(scope.names, view, &run, 0, page);
+        report.add_notes(&view.tell_notes(notes));
         let about = report.metadata(&view.record, &run);
-        shown.push((report, about));
         view.mark_told(run.key);
+        vec![(report, about)]
+    };
+    let (mut shown, mut room) = (Vec::new(), Room::of(scope));
+    let mut in_order: Vec<_> = tasks.iter().zip(&mut views).collect();
+    if scope.tasks.conversation().reply_limit.is_some() {
+        in_order.sort_by_key(|(_, view)| !view.has_news());
+    }
+    for (task, view) in in_order {
+        shown.extend(room.fit(view, share(scope, done), show).unwrap_or_default());
         task.hand_over(&view.record, false);
+    }
+    if shown.len() < tasks.len() {
+        let left = tasks.len() - shown.len();
+        remarks.add(
+            "left_out",
+            format!("{left} tasks didn't fit. Call again with no ids for their outcomes."),
+        );
     }
     Ok(Reply::several(remarks, shown, views.into_iter().map(|view| view.record).collect()))
 }

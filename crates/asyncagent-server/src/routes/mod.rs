@@ -52,6 +52,7 @@ pub fn all() -> Router<App> {
         .route("/tasks/{thread_id}/messages", get(overview::messages))
         .route("/tasks/{thread_id}/runs/{run_id}/file", get(tasks::file))
         .route("/tasks/{thread_id}/runs/{run_id}/notes", get(tasks::notes))
+        .route("/tasks/{thread_id}/workspace", post(tasks::review))
         .route("/tasks/check", post(tasks::check))
         .route("/tasks/changes", get(tasks::changes))
         .route("/tasks/{thread_id}/cancel", post(tasks::cancel));

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use asyncagent_asgi_local::{Run, Server, ServerError, Thread};
-use asyncagent_core::{Launch, Lineage, Message};
+use asyncagent_core::{Launch, Lineage, Message, keep_ends};
 use axum::{extract::State, response::Response};
 use futures::TryStreamExt;
 use serde::Deserialize;
@@ -37,7 +37,7 @@ fn run_summary(run: &Run) -> Value {
         "updated_at": run.updated_at,
         "steps": run.steps,
         "activity": run.activity.as_deref().map(|text| excerpt(text, EXCERPT)),
-        "error": run.error.as_deref().map(|text| excerpt(text, EXCERPT)),
+        "error": run.error.as_deref().map(|text| keep_ends(text, EXCERPT)),
         "question": run.open_question(),
     })
 }

@@ -1,7 +1,7 @@
 //! Our additions, which `/info` announces as `task_api`.
 
 use asyncagent_asgi_local::ServerError;
-use asyncagent_core::{RunId, ThreadId};
+use asyncagent_core::{Review, RunId, ThreadId};
 use axum::{
     body::Bytes,
     extract::State,
@@ -65,14 +65,30 @@ pub async fn file(
     Query(file): Query<FileName>,
 ) -> Result<Response> {
     let run = app.server.run(&ids.thread(), &ids.run()).await?;
-    let bytes = app.server.read_file(&run, &file.name).await?;
-    // A browser must never take a subagent's file for one of our pages.
+    Ok(download(Bytes::from_owner(app.server.read_file(&run, &file.name).await?)))
+}
+
+#[derive(Deserialize)]
+pub struct Action {
+    action: Review,
+}
+
+pub async fn review(
+    State(app): State<App>,
+    ids: Ids,
+    Query(asked): Query<Action>,
+) -> Result<Response> {
+    Ok(download(app.server.review(&ids.thread(), asked.action).await?.into()))
+}
+
+/// A browser must never take a subagent's file for one of our pages.
+fn download(bytes: Bytes) -> Response {
     let headers = [
         (header::CONTENT_TYPE, "application/octet-stream"),
         (header::CONTENT_DISPOSITION, "attachment"),
         (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
     ];
-    Ok((headers, Bytes::from_owner(bytes)).into_response())
+    (headers, bytes).into_response()
 }
 
 #[derive(Deserialize)]

@@ -1,4 +1,4 @@
-//! The three kinds of configured agent.
+//! The kinds of configured agent.
 
 mod programs;
 
@@ -9,16 +9,20 @@ use asyncagent_agent::{Agent, Provider};
 use asyncagent_asgi_local::{Graph, RunContext, Server, Step};
 use asyncagent_core::{Message, Role};
 use asyncagent_middleware::Middleware;
+use asyncagent_programs::{InWorktree, Repository};
 use serde_json::Value;
 
 use crate::config::{self, AgentConfig, Config};
 
 /// Registers every agent, or none if one has a mistake. Returns the supervisors' middleware.
 pub async fn register(config: &Config, server: &Server) -> Result<HashMap<String, Middleware>> {
-    let (mut models, mut commands, mut supervisors) = (Vec::new(), Vec::new(), HashMap::new());
+    let (mut ready, mut supervisors) = (Vec::new(), HashMap::new());
     for (name, agent) in &config.agents {
-        if agent.command.is_some() {
-            commands.push((name, programs::command_agent(config, name, agent)?));
+        let repository = || programs::repository(config, name, agent);
+        let register = if agent.command.is_some() {
+            hosting(programs::command_agent(config, name, agent)?, repository().await?)
+        } else if agent.acp.is_some() {
+            hosting(programs::acp_agent(config, name, agent)?, repository().await?)
         } else if let Some(model) = &agent.model {
             let mut built = model_agent(provider(config, name, agent, model)?, agent);
             built = programs::mcp_tools(config, name, agent)
@@ -34,19 +38,25 @@ pub async fn register(config: &Config, server: &Server) -> Result<HashMap<String
                 supervisors.insert(name.clone(), subagents.clone());
                 built = built.with_subagents(subagents);
             }
-            models.push((name, built));
-        }
+            hosting(built, repository().await?)
+        } else {
+            hosting(echo(agent.echo.as_ref().map(|echo| echo.delay).unwrap_or_default()), None)
+        };
+        ready.push((name, agent, register));
     }
     // Supervisors go last, since one that resumes may launch at once.
-    models.sort_by_key(|(name, _)| supervisors.contains_key(*name));
-    for (name, echo_config) in
-        config.agents.iter().filter_map(|(name, agent)| Some((name, agent.echo.as_ref()?)))
-    {
-        server.register(name.as_str(), echo(echo_config.delay));
-    }
-    commands.into_iter().for_each(|(name, agent)| server.register(name.as_str(), agent));
-    models.into_iter().for_each(|(name, agent)| server.register(name.as_str(), agent));
+    ready.sort_by_key(|(_, agent, _)| !agent.subagents.is_empty());
+    ready.into_iter().for_each(|(name, _, register)| register(server, name));
     Ok(supervisors)
+}
+
+type Registration = Box<dyn FnOnce(&Server, &str)>;
+
+fn hosting(graph: impl Graph, repository: Option<Repository>) -> Registration {
+    Box::new(|server, name| match repository {
+        Some(repository) => server.register(name, InWorktree::new(repository, graph)),
+        None => server.register(name, graph),
+    })
 }
 
 fn echo(delay: Duration) -> impl Graph {

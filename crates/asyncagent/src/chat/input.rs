@@ -2,13 +2,16 @@
 
 use std::{
     io::{self, BufRead, IsTerminal},
+    path::PathBuf,
     sync::{Arc, Mutex},
     thread,
 };
 
 use anyhow::Result;
-use rustyline::{DefaultEditor, ExternalPrinter, error::ReadlineError};
-use tokio::sync::mpsc;
+use rustyline::{
+    Cmd, Config, DefaultEditor, ExternalPrinter, KeyCode, KeyEvent, Modifiers, error::ReadlineError,
+};
+use tokio::sync::{mpsc, oneshot};
 
 use crate::terminal;
 
@@ -17,10 +20,12 @@ pub enum Input {
     /// Ctrl-C.
     Interrupt,
     Unreadable(String),
+    /// Ctrl-D or `/quit`. The reply says whether to leave.
+    Leave(oneshot::Sender<bool>),
 }
 
 /// Prints one line, above the prompt if there is one.
-pub type Printer = Box<dyn FnMut(&str)>;
+pub type Printer = Arc<dyn Fn(&str) + Send + Sync>;
 
 pub struct Console {
     /// It closes at the end of input.
@@ -31,22 +36,26 @@ pub struct Console {
     pub mode: SavedMode,
 }
 
-pub fn open() -> Result<Console> {
+/// `history` is the file that keeps what a person has typed.
+pub fn open(history: Option<PathBuf>) -> Result<Console> {
     let (sender, input) = mpsc::channel(1);
     let mode = SavedMode::now();
     if io::stdin().is_terminal() && io::stdout().is_terminal() {
-        let mut editor = DefaultEditor::new()?;
+        let mut editor =
+            DefaultEditor::with_config(Config::builder().max_history_size(1_000)?.build())?;
+        editor.bind_sequence(KeyEvent(KeyCode::Enter, Modifiers::ALT), Cmd::Newline);
         // A terminal that can't edit lines has no printer, and is read like a pipe.
         if let Ok(printer) = editor.create_external_printer() {
             let columns = editor.dimensions().map_or(80, |(columns, _)| columns.into());
-            thread::spawn(move || edit_lines(editor, &sender));
-            let printer = Arc::new(Mutex::new(printer));
-            let print = Box::new(move |line: &str| {
+            thread::spawn(move || edit_lines(editor, history, &sender));
+            let printer = Mutex::new(printer);
+            let print: Printer = Arc::new(move |line: &str| {
                 let _ = printer
                     .lock()
                     .map(|mut printer| printer.print(terminal::harmless(line) + "\n"));
             });
-            terminal::divert_log(Some(print.clone()));
+            let log = print.clone();
+            terminal::divert_log(Some(Box::new(move |line| log(line))));
             return Ok(Console { input, print, columns: Some(columns), mode });
         }
     }
@@ -65,16 +74,25 @@ pub fn open() -> Result<Console> {
             }
         }
     });
-    Ok(Console { input, print: Box::new(terminal::say), columns: None, mode })
+    Ok(Console { input, print: Arc::new(terminal::say), columns: None, mode })
 }
 
-fn edit_lines(mut editor: DefaultEditor, sender: &mpsc::Sender<Input>) {
+fn edit_lines(mut editor: DefaultEditor, history: Option<PathBuf>, sender: &mpsc::Sender<Input>) {
+    history.iter().for_each(|file| _ = editor.load_history(file));
     loop {
-        let input = match editor.readline("> ") {
-            Ok(line) if matches!(line.trim(), "/quit" | "/exit") => return,
-            Ok(line) => {
+        let input = match read_lines(&mut editor) {
+            Ok(line) if !matches!(line.trim(), "/quit" | "/exit") => {
                 let _ = editor.add_history_entry(&line);
+                history.iter().for_each(|file| _ = editor.append_history(file));
                 Input::Line(line)
+            }
+            Ok(_) | Err(ReadlineError::Eof) => {
+                let (reply, must_leave) = oneshot::channel();
+                let _ = sender.blocking_send(Input::Leave(reply));
+                if must_leave.blocking_recv().unwrap_or(true) {
+                    return;
+                }
+                continue;
             }
             Err(ReadlineError::Interrupted) => Input::Interrupt,
             Err(_) => return,
@@ -83,6 +101,16 @@ fn edit_lines(mut editor: DefaultEditor, sender: &mpsc::Sender<Input>) {
             return;
         }
     }
+}
+
+/// A backslash at the end of a line is a line break.
+fn read_lines(editor: &mut DefaultEditor) -> rustyline::Result<String> {
+    let mut text = editor.readline("> ")?;
+    while text.ends_with('\\') {
+        text.pop();
+        text = format!("{text}\n{}", editor.readline("  ")?);
+    }
+    Ok(text)
 }
 
 /// Puts the terminal back as it was, should we leave while a line is being edited.

@@ -1,6 +1,7 @@
 //! A conversation with a supervisor. It is an ordinary thread: each line is a run on it, and the
 //! server wakes it when a task ends.
 
+mod conversations;
 mod input;
 mod tasks;
 mod view;
@@ -10,13 +11,13 @@ use std::{process::ExitCode, sync::Arc};
 use anyhow::{Result, anyhow, bail};
 use asyncagent_agent::saved_tasks;
 use asyncagent_asgi_local::{NewRun, Server, Thread};
-use asyncagent_core::{JsonMap, Message, TaskId, ThreadId};
+use asyncagent_core::{JsonMap, Message, TaskId, ThreadId, Usage};
 use asyncagent_middleware::{Conversation, Middleware};
 use input::Input;
-use tokio::sync::mpsc;
+use tokio::{sync::mpsc, task::JoinHandle};
 pub use view::View;
 
-use crate::{agents, config::Config, deployment::Source, terminal};
+use crate::{agents, config::Config, deployment::Source, sharing, terminal};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -26,14 +27,28 @@ pub struct Options {
     /// Its model, as provider:name. With this, no configuration file is needed.
     #[arg(long, value_name = "M")]
     model: Option<String>,
-    /// The conversation to create or resume. [default: a new one]
+    /// Lists the latest conversations.
+    #[arg(long, conflicts_with_all = ["thread", "goes_on"])]
+    list: bool,
+    /// Resumes the last conversation.
+    #[arg(long = "continue", short = 'c', conflicts_with = "thread")]
+    goes_on: bool,
+    /// The conversation to create or resume, or the start of its id. [default: a new one]
     #[arg(long, value_name = "ID", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     thread: Option<String>,
     #[command(flatten)]
     source: Source,
 }
 
-pub async fn run(Options { agent, model, thread, source }: Options) -> Result<ExitCode> {
+pub async fn run(
+    Options { agent, model, list, goes_on, thread, source }: Options,
+) -> Result<ExitCode> {
+    if list {
+        let server = source.open(None).await?;
+        let listed = conversations::list(&server, &agent).await;
+        server.shutdown().await;
+        return listed.map(|()| ExitCode::SUCCESS);
+    }
     let config = match (source.has_config(), &model) {
         (true, _) => Config::load(
             source.config_path(),
@@ -50,12 +65,23 @@ pub async fn run(Options { agent, model, thread, source }: Options) -> Result<Ex
     }
     let stop = terminal::stop_requested()?;
     let server = source.open(Some(&config)).await?;
-    let thread_id = thread.map_or_else(ThreadId::generate, ThreadId::from);
+    let thread_id = match thread {
+        Some(given) => conversations::named(&server, &agent, &given).await?.unwrap_or_else(|| {
+            terminal::warn(&format!(
+                "There is no conversation `{given}` yet, so this is a new one."
+            ));
+            given.into()
+        }),
+        None if goes_on => conversations::last(&server, &agent).await?,
+        None => ThreadId::generate(),
+    };
+    sharing::leave_work_to_serve(&source, &config, &server);
     // Read before any graph can add to it, so that all they add is shown.
     let thread = server.create_thread_as(&thread_id, Default::default(), true).await?;
     let subagents = agents::register(&config, &server).await?.remove(&agent);
 
-    let input::Console { input, print, columns, mode } = input::open()?;
+    let input::Console { input, print, columns, mode } =
+        input::open(source.is_durable().then(|| source.beside("history").ok()).flatten())?;
     let view = View::new(&server, &thread, print, columns);
     let mut chat = Chat {
         server: server.clone(),
@@ -66,6 +92,8 @@ pub async fn run(Options { agent, model, thread, source }: Options) -> Result<Ex
         thread,
         interactive: columns.is_some(),
         failed: false,
+        following: None,
+        is_warned: false,
     };
     let outcome = tokio::select! {
         outcome = chat.converse(input) => outcome.map(|()| if chat.failed { ExitCode::FAILURE } else { ExitCode::SUCCESS }),
@@ -100,6 +128,10 @@ struct Chat {
     interactive: bool,
     /// Whether something in a script went wrong.
     failed: bool,
+    /// What shows the task that is being followed.
+    following: Option<JoinHandle<Result<()>>>,
+    /// Whether the person has just been told what leaving would stop.
+    is_warned: bool,
 }
 
 impl Chat {
@@ -122,6 +154,8 @@ impl Chat {
                             self.complain(&format!("{error:#}"));
                         }
                     }
+                    Some(Input::Leave(reply)) => _ = reply.send(self.may_leave()),
+                    Some(Input::Interrupt) if self.is_following() => self.stop_following(),
                     Some(Input::Interrupt) if self.thread.current.is_some() => {
                         self.server.cancel_thread(&self.thread.id).await?;
                         (self.view.print)("  Stopped the turn. Its tasks go on.");
@@ -133,6 +167,47 @@ impl Chat {
                 }
             }
         }
+    }
+
+    /// The first time, it says what leaving would stop.
+    fn may_leave(&mut self) -> bool {
+        let runs = self.server.runs_here();
+        let tasks: Vec<_> = runs.iter().filter(|run| run.thread_id != self.thread.id).collect();
+        if tasks.is_empty() || std::mem::replace(&mut self.is_warned, true) {
+            return true;
+        }
+        let rows: String = tasks
+            .iter()
+            .take(20)
+            .map(|run| format!("\n  {}  {}", run.thread_id, run.graph_id))
+            .collect();
+        (self.view.print)(&format!(
+            "Leaving stops the tasks that run in this terminal ({}):{rows}\n\
+             Agents go on when you come back, and commands fail as interrupted. To have them go on now,\n\
+             start `asyncagent serve` first. Ctrl-D or /quit again leaves.",
+            tasks.len()
+        ));
+        false
+    }
+
+    fn is_following(&self) -> bool {
+        self.following.as_ref().is_some_and(|following| !following.is_finished())
+    }
+
+    fn stop_following(&mut self) {
+        self.following.take().iter().for_each(JoinHandle::abort);
+    }
+
+    async fn show_tokens(&mut self) -> Result<()> {
+        let turn = self.thread.latest().map(|run| run.usage).unwrap_or_default();
+        let tree = self.server.tree_usage(&self.thread.id).await?;
+        for (what, usage) in [("The last turn", turn), ("The conversation and its tasks", tree)] {
+            let Usage { total_tokens, input_tokens, output_tokens, .. } = usage;
+            (self.view.print)(&format!(
+                "  {what}: {total_tokens} tokens ({input_tokens} in, {output_tokens} out)"
+            ));
+        }
+        Ok(())
     }
 
     fn complain(&mut self, problem: &str) {
@@ -180,24 +255,27 @@ impl Chat {
 
     async fn take(&mut self, line: &str) -> Result<()> {
         let (name, rest) = line.trim().split_once(char::is_whitespace).unwrap_or((line.trim(), ""));
+        self.is_warned = false;
         match name {
             "" => {}
             "/help" => (self.view.print)(tasks::HELP),
-            "/tasks" | "/cancel" | "/answer" | "/save" => {
+            "/follow" if self.is_following() && rest.is_empty() => self.stop_following(),
+            _ if tasks::is_command(name) && name != "/quit" => {
                 // In a script, a command is about what the lines before it did.
                 match name {
+                    "/follow" if self.interactive => self.stop_following(),
                     _ if self.interactive => {}
                     "/answer" => {
                         self.settle(true).await?;
                         self.show_questions(|questions, id| !questions.were_shown_of(id)).await?;
                     }
-                    _ => self.settle(name == "/save").await?,
+                    "/tasks" | "/cancel" | "/steer" | "/follow" => self.settle(false).await?,
+                    _ => self.settle(true).await?,
                 }
-                let state = self.server.state(&self.thread).await?;
-                let Some(supervisor) = self.conversation_with(&state)? else {
-                    bail!("`{}` has no subagents", self.agent)
-                };
-                tasks::command(&self.server, supervisor, &mut self.questions, name, rest.trim())
+                if name == "/tokens" {
+                    return self.show_tokens().await;
+                }
+                self.command(name, rest.trim())
                     .await?
                     .iter()
                     .for_each(|line| (self.view.print)(line));

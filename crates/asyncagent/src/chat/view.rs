@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use asyncagent_asgi_local::{RunQuery, Server, Thread};
-use asyncagent_core::{Message, Role, Status, TaskId, ThreadId, Unanswered, one_line};
+use asyncagent_core::{Message, Role, Status, TaskId, ThreadId, Unanswered, keep_ends, one_line};
 use asyncagent_middleware::{Names, TaskMetadata, is_notice, is_roster};
 
 use super::input::Printer;
@@ -21,6 +21,8 @@ pub struct View {
     streamed: (String, usize),
     /// Whether the person has been told that the model is being waited for.
     told_of_wait: bool,
+    /// Whether it shows a task, with its instructions and calls.
+    is_transcript: bool,
 }
 
 /// What [`View::catch_up`] found.
@@ -46,6 +48,40 @@ impl View {
             next,
             streamed: Default::default(),
             told_of_wait: false,
+            is_transcript: false,
+        }
+    }
+
+    /// A view of a task, from its first message.
+    pub fn of_task(&self, thread: &Thread) -> Self {
+        let print = self.print.clone();
+        let print =
+            Arc::new(move |text: &str| print(&format!("  | {}", text.replace('\n', "\n  | "))));
+        let mut view = Self::new(
+            &self.server,
+            thread,
+            print,
+            self.columns.map(|columns| columns.saturating_sub(4)),
+        );
+        (view.next.0, view.is_transcript) = (0, true);
+        view
+    }
+
+    /// Shows its task until that ends or asks a person.
+    pub async fn follow(mut self) -> Result<()> {
+        let (mut changes, mut shown) = (self.server.subscribe(&self.thread_id), None);
+        loop {
+            let thread = self.catch_up().await?.thread;
+            let Some(run) = &thread.current else {
+                let status = thread.latest().map(|run| run.status.to_string()).unwrap_or_default();
+                (self.print)(&format!("({status})"));
+                return Ok(());
+            };
+            if let Some(activity) = run.activity.as_ref().filter(|it| Some(*it) != shown.as_ref()) {
+                (self.print)(&format!("({})", one_line(activity, 160)));
+                shown = Some(activity.clone());
+            }
+            changes.activity().await;
         }
     }
 
@@ -94,7 +130,7 @@ impl View {
                     .filter(|run| (self.next.1..ended).contains(&run.number))
                     .filter_map(|run| run.error.clone()),
             );
-            if let Some(question) = thread.question() {
+            if let Some(question) = thread.question().filter(|_| !self.is_transcript) {
                 (self.print)(&format!("? {}", question.text()));
             }
         }
@@ -173,12 +209,22 @@ impl View {
                 if !rest.trim().is_empty() {
                     (self.print)(rest.trim_end());
                 }
+                for call in message.tool_calls.iter().filter(|_| self.is_transcript) {
+                    (self.print)(&format!(
+                        "calls {} {}",
+                        call.name,
+                        one_line(&call.args.to_string(), 400)
+                    ));
+                }
                 if self.columns.is_some()
+                    && !self.is_transcript
                     && message.tool_calls.iter().any(|call| call.name == Names::tasks().wait)
                 {
                     (self.print)("  Waiting for tasks. Type anything to go on.");
                 }
             }
+            Role::Tool if self.is_transcript => (self.print)(&keep_ends(&text, 2_000)),
+            _ if self.is_transcript && !is_notice(message) => (self.print)(&format!("> {text}")),
             Role::Tool if Unanswered::Interrupted.marks(message) => {
                 (self.print)(&format!("  [{}] interrupted", message.name().unwrap_or("tool")));
             }
@@ -204,7 +250,7 @@ impl View {
                     let why = task
                         .error
                         .as_ref()
-                        .map(|error| format!(" ({})", one_line(error, 200)))
+                        .map(|error| format!(" ({})", one_line(error, 400)))
                         .unwrap_or_default();
                     (self.print)(&format!("  [notice] {}{why}", line(task)));
                 }

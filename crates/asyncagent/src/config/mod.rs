@@ -80,6 +80,10 @@ pub struct AgentConfig {
     #[serde(default)]
     pub approve: Vec<String>,
 
+    pub acp: Option<Vec<String>>,
+    pub mode: Option<String>,
+    pub workspace: Option<Workspace>,
+
     pub command: Option<Vec<String>>,
     #[serde(default)]
     pub env: BTreeMap<String, String>,
@@ -91,8 +95,16 @@ pub struct AgentConfig {
     pub echo: Option<EchoConfig>,
 }
 
+/// Where an agent's programs work.
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Workspace {
+    Worktree,
+    Shared,
+}
+
 /// Each kind of agent, with the keys that it can have.
-const KINDS: [(&str, &[&str]); 3] = [
+const KINDS: [(&str, &[&str]); 4] = [
     (
         "model",
         &[
@@ -116,9 +128,11 @@ const KINDS: [(&str, &[&str]); 3] = [
             "compact_at",
             "mcp",
             "approve",
+            "workspace",
         ],
     ),
-    ("command", &["env", "cwd", "max_concurrent", "rerun"]),
+    ("command", &["env", "cwd", "max_concurrent", "rerun", "workspace"]),
+    ("acp", &["env", "cwd", "max_concurrent", "mode", "workspace"]),
     ("echo", &[]),
 ];
 
@@ -235,11 +249,18 @@ impl Config {
             ));
         }
         for (name, agent) in &self.agents {
-            let given = [agent.model.is_some(), agent.command.is_some(), agent.echo.is_some()];
+            let given = [
+                agent.model.is_some(),
+                agent.command.is_some(),
+                agent.acp.is_some(),
+                agent.echo.is_some(),
+            ];
             if given.iter().filter(|given| **given).count() != 1 {
                 return Err(self.mistake(
                     &["agents", name],
-                    format!("agent `{name}` needs exactly one of `model`, `command` and `echo`"),
+                    format!(
+                        "agent `{name}` needs exactly one of `model`, `command`, `acp` and `echo`"
+                    ),
                 ));
             }
             let own = KINDS[given.iter().position(|given| *given).unwrap_or(0)].1;

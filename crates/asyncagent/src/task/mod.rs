@@ -7,7 +7,7 @@ use std::{collections::HashMap, path::PathBuf, process::ExitCode, time::Duration
 
 use anyhow::{Context, Result, bail};
 use asyncagent_core::{
-    ClientError, Decision, Question, Status, UpdateStrategy, check_each, in_order,
+    ClientError, Decision, Question, Review, Status, UpdateStrategy, check_each, in_order,
 };
 use asyncagent_middleware::{Conversation, Instruction, NewTask, TaskError, TaskManager, TaskView};
 use futures::future::try_join_all;
@@ -71,6 +71,12 @@ enum Action {
         /// Where to put them.
         folder: PathBuf,
     },
+    /// Prints what a task has changed in its workspace, and that hasn't been applied.
+    Diff { id: String },
+    /// Brings those changes into the checkout's files. A conflict changes nothing.
+    Apply { id: String },
+    /// Deletes a task's workspace and branch, with any work in them.
+    Discard { id: String },
     /// Runs a task that failed, timed out or was cancelled again, from its last saved step.
     Retry {
         id: String,
@@ -204,6 +210,11 @@ async fn act(remote: &Remote, output: &Output, action: Action) -> Result<u8> {
         output.detail(&row);
         anyhow::Ok(exit_code(&row))
     };
+    let review = async |id: String, review| {
+        attach(&id).await?;
+        output.reviewed(review, &tasks.review(&id, review).await?);
+        Ok(0)
+    };
     let is_sent =
         |task: &TaskView| task.record.latest().run_id.is_some() || task.status().is_terminal();
     let has_stopped = |task: &TaskView| !task.status().is_working();
@@ -220,6 +231,9 @@ async fn act(remote: &Remote, output: &Output, action: Action) -> Result<u8> {
             tasks.retry(&id).await?
         }
         Action::Check { id } => return show(attach(&id).await?).await,
+        Action::Diff { id } => return review(id, Review::Diff).await,
+        Action::Apply { id } => return review(id, Review::Apply).await,
+        Action::Discard { id } => return review(id, Review::Discard).await,
         Action::Save { id, folder } => {
             let task = attach(&id).await?;
             if task.status().is_working() {

@@ -5,7 +5,7 @@ use std::{
     path::PathBuf,
 };
 
-use asyncagent_core::{Message, Observation, Question, Role, Status, TaskRef, one_line};
+use asyncagent_core::{Message, Observation, Question, Review, Role, Status, TaskRef, one_line};
 use asyncagent_middleware::{TaskError, TaskView};
 use serde_json::{Value, json};
 
@@ -127,6 +127,16 @@ impl Output {
             warn("Its result has no files.");
         }
         paths.for_each(|path| say(&path));
+    }
+
+    /// A diff goes to a pipe or a file byte for byte, so that `git apply` takes it.
+    pub fn reviewed(&self, review: Review, bytes: &[u8]) {
+        let text = || String::from_utf8_lossy(bytes);
+        match review {
+            _ if self.json => print_json(&json!({review.as_str(): text()})),
+            Review::Diff if !io::stdout().is_terminal() => _ = io::stdout().write_all(bytes),
+            _ => say(text().trim_end_matches('\n')),
+        }
     }
 
     /// The open question, and the command that answers it.

@@ -4,7 +4,7 @@ use std::{fs, path::PathBuf, process::Stdio, time::Duration};
 
 use serde_json::{Value, json};
 use tokio::{
-    io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
+    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
     process::{Child, Command},
 };
 use wiremock::{Mock, MockServer, Request, ResponseTemplate, matchers::path};
@@ -197,4 +197,56 @@ pub async fn slow_parrot_model(delay: Duration) -> (MockServer, String) {
     Mock::given(path("/v1/chat/completions")).respond_with(reply).mount(&model).await;
     let lines = format!("model = 'openai:m'\nbase_url = '{}/v1'", model.uri());
     (model, lines)
+}
+
+pub async fn is_alive(project: &Project, id: &str) -> bool {
+    let state = finish(&mut project.program("ps", &["-o", "stat=", "-p", id]), "").await.out;
+    !matches!(state.trim().chars().next(), None | Some('Z'))
+}
+
+/// The command in a terminal, which `script` gives it.
+pub fn in_a_terminal(project: &Project, args: &str) -> Command {
+    let line = format!("stty cols 200 rows 50; exec '{BINARY}' {args}");
+    let mut command = match cfg!(target_os = "linux") {
+        true => {
+            project.program("script", &["--quiet", "--return", "--command", &line, "/dev/null"])
+        }
+        false => project.program("script", &["-q", "/dev/null", "sh", "-c", &line]),
+    };
+    command.env("TERM", "xterm");
+    command
+}
+
+/// A process that is typed at, and read, as a test goes on.
+pub struct Talk {
+    pub child: Child,
+    unread: Vec<u8>,
+}
+
+impl Talk {
+    pub fn to(command: &mut Command) -> Self {
+        Self { child: command.spawn().unwrap(), unread: Vec::new() }
+    }
+
+    pub async fn send(&mut self, text: &str) {
+        self.child.stdin.as_mut().unwrap().write_all(text.as_bytes()).await.unwrap();
+    }
+
+    /// All that it prints, up to these words.
+    pub async fn until(&mut self, words: &str) -> String {
+        loop {
+            let found = self.unread.windows(words.len()).position(|it| it == words.as_bytes());
+            if let Some(at) = found {
+                return String::from_utf8_lossy(self.unread.drain(..at + words.len()).as_slice())
+                    .into();
+            }
+            let read = self.child.stdout.as_mut().unwrap().read_buf(&mut self.unread);
+            let read = tokio::time::timeout(Duration::from_secs(60), read).await;
+            assert!(
+                matches!(read, Ok(Ok(1..))),
+                "{words:?} is not in: {}",
+                String::from_utf8_lossy(&self.unread)
+            );
+        }
+    }
 }
