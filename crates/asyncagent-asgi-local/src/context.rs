@@ -306,6 +306,10 @@ impl RunContext {
         answer.map(|(_, value)| value).ok_or(GraphError(Interruption::Asked(question)))
     }
 
+    pub(crate) fn forget_answers(&self) {
+        self.1.unused_answers.lock().clear();
+    }
+
     /// Whether [`ask`](Self::ask) has given an answer in this attempt.
     pub fn has_used_an_answer(&self) -> bool {
         self.1.unused_answers.lock().len() < self.1.answer_count

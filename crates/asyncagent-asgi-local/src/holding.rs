@@ -41,6 +41,7 @@ impl RunContext {
             }
         };
         self.save(Step::default().spending_answers()).await?;
+        self.forget_answers();
         Ok(answer)
     }
 

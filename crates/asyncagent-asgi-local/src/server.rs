@@ -319,14 +319,14 @@ impl Server {
         let mut changes = self.subscribe(thread_id);
         loop {
             // A run's end is final, so news of it needs no read.
-            if let Some(thread) = changes.hint()
+            if let Some(thread) = changes.hint().filter(|thread| !thread.is_stopping())
                 && let Some(run) = thread.run(id).filter(|run| run.status.is_terminal()).cloned()
             {
                 return Ok((thread, run));
             }
             if self.engine.running_here(thread_id, id).is_none() {
                 let (thread, run) = self.thread_and_run(thread_id, id).await?;
-                if !run.status.is_working() {
+                if !run.status.is_working() && !thread.is_stopping() {
                     return Ok((thread, run));
                 }
             }

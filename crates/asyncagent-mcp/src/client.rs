@@ -43,7 +43,7 @@ pub struct McpServer {
 impl McpServer {
     /// A server on a program's standard input and output.
     pub fn stdio(program: Program) -> Self {
-        Self::at(Address::Stdio(program), Vec::new())
+        Self::at(Address::Stdio(program, None.into()), Vec::new())
     }
 
     /// A server on streamable HTTP.
@@ -82,7 +82,7 @@ impl McpServer {
 
     /// Connects, and returns the tools to give an agent.
     pub async fn connect(self) -> Result<Vec<McpTool>, McpError> {
-        if let Address::Stdio(program) = &self.address {
+        if let Address::Stdio(program, _) = &self.address {
             program.check()?;
         }
         let peer = self.peer().await?;
@@ -114,7 +114,7 @@ impl McpServer {
         self: &Arc<Self>,
         run: &RunContext,
     ) -> Result<Arc<Self>, GraphError> {
-        let Address::Stdio(program) = &self.address else { return Ok(self.clone()) };
+        let Address::Stdio(program, _) = &self.address else { return Ok(self.clone()) };
         let folder = program.folder()?;
         if run.workspace().and_then(|workspace| workspace.counterpart(&folder)).is_none() {
             return Ok(self.clone());
@@ -128,10 +128,8 @@ impl McpServer {
             let own = self.per_task.lock().entry(task.clone()).or_insert(fresh.into()).clone();
             let close = async move {
                 let own = shared.per_task.lock().remove(&task);
-                if let Some(own) = own
-                    && let Some(connection) = own.connection.lock().await.take()
-                {
-                    connection.close().await;
+                if let Some(own) = own {
+                    own.address.stop().await;
                 }
             };
             Ok((own, close))

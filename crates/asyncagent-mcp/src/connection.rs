@@ -2,6 +2,7 @@
 
 use asyncagent_core::error_chain;
 use asyncagent_programs::{Pipes, Process, Program, json_lines, log_tail};
+use parking_lot::Mutex;
 use rmcp::{
     Peer, RoleClient,
     model::ProtocolVersion,
@@ -14,13 +15,24 @@ use rmcp::{
 use crate::McpError;
 
 pub enum Address {
-    Stdio(Program),
+    /// With its latest process, from the moment that it is started.
+    Stdio(Program, Mutex<Option<Process>>),
     Http(Box<StreamableHttpClientTransportConfig>),
 }
 
 pub struct Connection {
     service: RunningService<RoleClient, ()>,
-    process: Option<Process>,
+}
+
+impl Address {
+    /// Resolves once its process, if it has one, is gone with all that it started.
+    pub async fn stop(&self) {
+        let Self::Stdio(_, latest) = self else { return };
+        let process = latest.lock().take();
+        if let Some(process) = process {
+            process.stop().await;
+        }
+    }
 }
 
 impl Connection {
@@ -37,34 +49,27 @@ impl Connection {
     }
 
     async fn open_as(address: &Address, mode: ClientLifecycleMode) -> Result<Self, McpError> {
-        let program = match address {
-            Address::Stdio(program) => program,
+        let (program, latest) = match address {
+            Address::Stdio(program, latest) => (program, latest),
             Address::Http(config) => {
                 let transport = StreamableHttpClientTransport::from_config((**config).clone());
                 let service = ().serve_with_lifecycle(transport, mode).await;
                 let service = service.map_err(|error| McpError::Failed(error_chain(&error)))?;
-                return Ok(Self { service, process: None });
+                return Ok(Self { service });
             }
         };
         let (process, Pipes { stdin, stdout, stderr, .. }) = program.spawn()?;
+        *latest.lock() = Some(process.clone());
         // Its log would garble a chat. The end is kept, to explain a failed start.
         let log = tokio::spawn(log_tail(stderr, |_| {}));
         match ().serve_with_lifecycle((json_lines(stdout), stdin), mode).await {
-            Ok(service) => Ok(Self { service, process: Some(process) }),
+            Ok(service) => Ok(Self { service }),
             Err(error) => {
                 process.stop().await;
                 let log = log.await.unwrap_or_default();
                 let said = log.trim_end().lines().last().unwrap_or_default();
                 Err(McpError::Failed(format!("{error}. Its last output: {said}")))
             }
-        }
-    }
-
-    /// Resolves once its process, if it has one, is gone with all that it started.
-    pub async fn close(self) {
-        drop(self.service);
-        if let Some(process) = self.process {
-            process.stop().await;
         }
     }
 

@@ -27,6 +27,8 @@ use tokio::{
 };
 
 pub const FLAG: &str = "--keep-a-program";
+/// With a number, the variables that have its orders. As arguments they would let `pkill -f PROGRAM` hit it.
+pub const ORDER: &str = "ASYNCAGENT_KEEPER_";
 /// How long a program may take to clean up after itself.
 const GRACE: Duration = Duration::from_secs(3);
 /// The same for what it leaves behind, which holds up its result.
@@ -38,9 +40,9 @@ static IS_SET_UP: AtomicBool = AtomicBool::new(false);
 /// Call this first in `main`. Each program is watched by another process of your executable,
 /// and in that process this doesn't return.
 pub fn init() {
-    let mut args = std::env::args_os().skip(1);
-    if args.next().is_some_and(|first| first == FLAG) {
-        std::process::exit(i32::from(serve(args.collect()).is_err()));
+    if std::env::args_os().nth(1).is_some_and(|first| first == FLAG) {
+        let orders = (0..).map_while(|n| std::env::var_os(format!("{ORDER}{n}")));
+        std::process::exit(i32::from(serve(orders.collect()).is_err()));
     }
     IS_SET_UP.store(true, Ordering::Relaxed);
 }
@@ -79,7 +81,10 @@ async fn keep(control: UnixStream, args: &[OsString]) -> io::Result<i32> {
         () = &mut must_stop => return Err(io::ErrorKind::Interrupted.into()),
     };
 
-    let program = Command::new(path).args(args).stdin(input).process_group(0).spawn()?;
+    let mut command = Command::new(path);
+    (0..args.len() + 2).for_each(|n| _ = command.env_remove(format!("{ORDER}{n}")));
+    let program = command.args(args).stdin(input).process_group(0).spawn()?;
+    drop(command);
     let mut family = Family { program: Pid::from_child(&program), status: None };
     while family.reap() && family.status.is_none() {
         tokio::select! {

@@ -104,7 +104,16 @@ impl Program {
             std::fs::create_dir_all(&own).map_err(|error| self.error(error))?;
             folder = own;
         }
-        let program = self.clone().with_env(TASK_ID, run.thread_id().as_str());
+        let mut program = self.clone().with_env(TASK_ID, run.thread_id().as_str());
+        // A script may find its files from where it lies.
+        let parent = self
+            .path
+            .parent()
+            .filter(|_| self.path.is_absolute())
+            .and_then(|it| it.canonicalize().ok());
+        let copy = parent
+            .and_then(|it| Some(run.workspace()?.counterpart(&it)?.join(self.path.file_name()?)));
+        program.path = copy.filter(|copy| copy.is_file()).unwrap_or(program.path);
         Ok(program
             .with_env("ASYNCAGENT_WORKSPACE", &folder)
             .with_env("PWD", &folder)
@@ -115,8 +124,7 @@ impl Program {
     pub fn spawn(&self) -> Result<(Process, Pipes), ProgramError> {
         let inherited = std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_basic));
         let mut keeper = self.keeper()?;
-        keeper.arg(self.turn()).arg(&self.path).args(&self.args).current_dir(self.folder()?);
-        keeper.env_clear().envs(inherited).envs(&self.env);
+        keeper.current_dir(self.folder()?).envs(inherited).envs(&self.env);
         let program = self.name().to_string();
         let error =
             move |cause: &str| ProgramError { program: program.clone(), cause: cause.into() };
@@ -133,7 +141,10 @@ impl Program {
             true => "/proc/self/exe".into(),
             false => std::env::current_exe().map_err(|error| self.error(error))?,
         });
-        keeper.arg0("keeper").arg(crate::keeper::FLAG);
+        keeper.arg0("keeper").arg(crate::keeper::FLAG).env_clear();
+        let orders =
+            [self.turn().into(), self.path.clone().into()].into_iter().chain(self.args.clone());
+        keeper.envs((0..).map(|n| format!("{}{n}", crate::keeper::ORDER)).zip(orders));
         Ok(keeper)
     }
 

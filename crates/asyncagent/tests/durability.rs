@@ -69,9 +69,9 @@ async fn every_acknowledged_run_ends_once_however_the_server_dies() {
 
 #[tokio::test]
 async fn a_run_that_kills_the_server_is_failed_after_five_attempts() {
-    // The command kills its parent, which is the server that this test started.
+    // The command kills its keeper's parent, which is the server that this test started.
     let project = Project::new(
-        "[agents.poison]\ncommand = ['sh', '-c', 'until [ -e armed ]; do sleep 0.02; done; echo >> attempts; kill -9 $PPID']\nrerun = true
+        "[agents.poison]\ncommand = ['sh', '-c', 'until [ -e armed ]; do sleep 0.02; done; echo >> attempts; kill -9 $(ps -o ppid= -p $PPID)']\nrerun = true
          [agents.neighbour]\necho = { delay = '1h' }",
     );
     let mut served = project.serve().await;

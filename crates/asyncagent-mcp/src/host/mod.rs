@@ -110,36 +110,50 @@ impl TaskTools {
                 .await;
         }
         let until = Instant::now() + LONGEST_WAIT;
+        let elicits = only_reads && questions::can_be_put(context);
         let (mut desk, command) = loop {
-            let (desk, command) = if call.name == names.wait {
-                // On a copy, so that other calls go on meanwhile.
-                let conversation = desk.lock().await.conversation.clone();
-                let command = self.wait(&conversation, call.clone(), until, context).await;
-                (desk.lock().await, command.unwrap_or_default())
+            // A copy, so that other calls go on meanwhile.
+            let conversation = desk.lock().await.conversation.clone();
+            let next_question = async || match elicits {
+                true => self.questions.next(&self.subagents, &conversation).await,
+                false => None,
+            };
+            let (key, form) = if call.name == names.wait {
+                let question = async {
+                    loop {
+                        match next_question().await {
+                            Some(question) => break question,
+                            None => tokio::time::sleep(Duration::from_secs(1)).await,
+                        }
+                    }
+                };
+                tokio::select! {
+                    biased;
+                    question = question => question,
+                    command = self.wait(&conversation, call.clone(), until, context) => match next_question().await {
+                        Some(question) => question,
+                        None => break (desk.lock().await, command.unwrap_or_default()),
+                    },
+                }
+            } else if let Some(question) = next_question().await {
+                question
             } else {
                 let mut desk = desk.lock().await;
                 let command = desk.call(&call).await?;
-                (desk, command)
+                break (desk, command);
             };
-            // A host throws away the reply to a call that it cancelled, so that uses up no outcome.
-            if only_reads && context.ct.is_cancelled() {
-                return Ok(CallToolResponse::Complete(result(&[])));
-            }
-            let question = match only_reads && questions::can_be_put(context) {
-                true => self.questions.next(&self.subagents, &desk.conversation).await,
-                false => None,
-            };
-            let Some((key, form)) = question else { break (desk, command) };
             if context.protocol_version().is_some_and(|it| it >= ProtocolVersion::V_2026_07_28) {
                 let forms = [(key, InputRequest::Elicitation(form))].into();
                 return Ok(CallToolResponse::InputRequired(
                     InputRequiredResult::from_input_requests(forms),
                 ));
             }
-            let conversation = desk.conversation.clone();
-            drop(desk);
             self.ask(conversation, key, form, context).await;
         };
+        // A host throws away the reply to a call that it cancelled, so that uses up no outcome.
+        if only_reads && context.ct.is_cancelled() {
+            return Ok(CallToolResponse::Complete(result(&[])));
+        }
         desk.save(command.tasks).await?;
         let mut messages = command.messages;
         if !context.ct.is_cancelled() {

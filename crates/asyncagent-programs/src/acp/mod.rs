@@ -11,7 +11,7 @@ use asyncagent_asgi_local::{Graph, GraphError, RunContext, Step, open_files};
 use asyncagent_core::async_trait;
 use link::Link;
 use session::Session;
-use tokio::time::timeout;
+use tokio::{sync::Mutex, time::timeout};
 
 use crate::{DEFAULT_CONCURRENCY, Program, STDERR_FILE, at_once, last_words};
 
@@ -22,12 +22,14 @@ pub struct AcpAgent {
     program: Program,
     mode: Option<String>,
     max_concurrent: usize,
+    /// Whether it has started once. An agent's first start sets up its files, and two at once can break them.
+    has_started: Mutex<bool>,
 }
 
 impl AcpAgent {
     /// Starts this program for each run, four at a time.
     pub fn new(program: Program) -> Self {
-        Self { program, mode: None, max_concurrent: DEFAULT_CONCURRENCY }
+        Self { program, mode: None, max_concurrent: DEFAULT_CONCURRENCY, has_started: false.into() }
     }
 
     /// Puts each session in the agent's mode with this id. The default is the agent's own.
@@ -50,8 +52,15 @@ impl Graph for AcpAgent {
             None => run.idle(open_files::reserve_for_a_program()).await,
         };
         let program = self.program.for_task(&run)?;
-        let mut session = Session::new(run.clone(), Link::open(&program, &run).await?);
-        let error = match session.work(program.folder()?, self.mode.as_deref()).await {
+        let first = Some(self.has_started.lock().await).filter(|has_started| !**has_started);
+        let mut session =
+            Session::new(run.clone(), Link::open(&program, &run).await?, program.folder()?);
+        let work = async {
+            let (id, prompt) = session.open(self.mode.as_deref()).await?;
+            first.into_iter().for_each(|mut has_started| *has_started = true);
+            session.work(id, prompt).await
+        };
+        let error = match work.await {
             Ok(step) => return Ok(step),
             Err(error) => error,
         };

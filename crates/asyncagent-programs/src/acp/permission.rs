@@ -1,5 +1,7 @@
 //! An agent's request for permission, as a question for a person.
 
+use std::path::Path;
+
 use agent_client_protocol::v1::schema::{
     PermissionOption, PermissionOptionKind, RequestPermissionOutcome, SelectedPermissionOutcome,
     ToolCall, ToolCallContent,
@@ -9,7 +11,7 @@ use asyncagent_core::{Approval, Decision};
 use serde_json::{Value, json};
 use similar::TextDiff;
 
-use super::transcript::name_of;
+use super::transcript::{args_of, name_of};
 
 /// What a person has refused.
 pub struct Refusal {
@@ -32,25 +34,23 @@ pub fn diffs(call: &ToolCall) -> String {
 }
 
 /// It has none of the agent's ids, so that the same request after a restart is the same question.
-fn question(call: &ToolCall) -> Value {
-    let input = call.raw_input.clone().unwrap_or_default();
-    let command = match &input["command"] {
-        Value::Array(words) => shlex::try_join(words.iter().filter_map(Value::as_str)).ok(),
-        line => line.as_str().map(Into::into),
-    };
-    let folder = input["cwd"].as_str().or(input["workdir"].as_str());
-    let diff = Some(diffs(call)).filter(|diff| !diff.is_empty());
-    let (shown, args) = match (command, diff.or(input["diff"].as_str().map(Into::into))) {
-        (_, Some(diff)) => (diff.clone(), json!({"diff": diff})),
+fn question(call: &ToolCall, folder: &Path) -> Value {
+    let (mut args, diff) = (args_of(call), Some(diffs(call)).filter(|diff| !diff.is_empty()));
+    let diff = diff.or_else(|| Some(call.raw_input.as_ref()?["diff"].as_str()?.into()));
+    let shown = match (args["command"].as_str(), &diff) {
+        (_, Some(diff)) => diff.clone(),
         (Some(command), None) => {
-            let place = folder.map(|folder| format!("\nin {folder}")).unwrap_or_default();
-            (format!("$ {command}{place}"), json!({"command": command, "cwd": folder}))
+            let elsewhere = args["cwd"].as_str().filter(|cwd| Path::new(cwd) != folder);
+            format!("$ {command}{}", elsewhere.map(|cwd| format!("\nin {cwd}")).unwrap_or_default())
         }
-        (None, None) => (input.to_string(), input.clone()),
+        (None, None) => args.to_string(),
     };
+    diff.into_iter().for_each(|diff| args = json!({"diff": diff}));
+    let title =
+        if shown.contains(&call.title) { String::new() } else { format!("{}\n", call.title) };
     let name = name_of(call);
     json!({
-        "question": format!("Allow this? (yes, no, or a reason to refuse)\n{}\n{}", call.title, shown.trim_end()),
+        "question": format!("Allow this? (yes, no, or a reason to refuse)\n{title}{}", shown.trim_end()),
         "action_requests": [{"name": name, "args": args}],
         "review_configs": [{"action_name": name, "allowed_decisions": ["approve", "reject"]}],
     })
@@ -59,12 +59,13 @@ fn question(call: &ToolCall) -> Value {
 /// Asks a person. A yes is for this call alone, wherever the agent offers that.
 pub async fn ask(
     run: &RunContext,
+    folder: &Path,
     call: &ToolCall,
     options: &[PermissionOption],
 ) -> Result<(RequestPermissionOutcome, Option<Refusal>), GraphError> {
     use PermissionOptionKind::{AllowAlways, AllowOnce, RejectOnce};
     let offered = |kind| options.iter().find(|option| option.kind == kind);
-    let mut question = question(call);
+    let mut question = question(call, folder);
     if let Some(lasting) = offered(AllowAlways).filter(|_| offered(AllowOnce).is_none()) {
         let text = question["question"].as_str().unwrap_or_default();
         question["question"] =

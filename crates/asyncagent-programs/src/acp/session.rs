@@ -35,6 +35,7 @@ const GO_ON: &str = "You were interrupted. Go on with the task from where you we
 pub struct Session {
     run: RunContext,
     pub link: Link,
+    folder: PathBuf,
     transcript: Transcript,
     /// Set once what the agent sends is news, and no longer a replay.
     id: Option<SessionId>,
@@ -44,14 +45,38 @@ pub struct Session {
 }
 
 impl Session {
-    pub fn new(run: RunContext, link: Link) -> Self {
+    pub fn new(run: RunContext, link: Link, folder: PathBuf) -> Self {
         let transcript = Transcript::new(run.clone());
-        Self { run, link, transcript, id: None, replayed: String::new(), refusals: Vec::new() }
+        Self {
+            run,
+            link,
+            folder,
+            transcript,
+            id: None,
+            replayed: String::new(),
+            refusals: Vec::new(),
+        }
     }
 
-    pub async fn work(&mut self, folder: PathBuf, mode: Option<&str>) -> Result<Step, GraphError> {
-        let begun = timeout(START_LIMIT, self.begin(folder, mode)).await;
-        let (id, mut prompt) = begun.map_err(|_| "it didn't start a session in two minutes")??;
+    /// Opens the task's session, and says what to send it.
+    pub async fn open(&mut self, mode: Option<&str>) -> Result<(SessionId, String), GraphError> {
+        let begun = timeout(START_LIMIT, self.begin(self.folder.clone(), mode)).await;
+        begun.map_err(|_| "it didn't start a session in two minutes")?
+    }
+
+    pub async fn work(&mut self, id: SessionId, prompt: String) -> Result<Step, GraphError> {
+        let outcome = self.converse(id, prompt).await;
+        if outcome.is_err() && !self.transcript.has_acted {
+            // It may have refused the prompt, for want of a login, so the next run sends that too.
+            let before = self.run.state().get(STATE).map(|saved| saved[GIVEN].clone());
+            self.run
+                .save(Step::default().with_state(STATE, GIVEN, before.unwrap_or_default()))
+                .await?;
+        }
+        outcome
+    }
+
+    async fn converse(&mut self, id: SessionId, mut prompt: String) -> Result<Step, GraphError> {
         self.id = Some(id.clone());
         let mut usage = Usage::default();
         let reason = loop {
@@ -96,7 +121,6 @@ impl Session {
         Err(failure.trim_end().into())
     }
 
-    /// Opens the task's session, and says what to send it.
     async fn begin(
         &mut self,
         folder: PathBuf,
@@ -210,12 +234,14 @@ impl Session {
                 let call = self.transcript.merge(request.tool_call).clone();
                 self.transcript.flush(one_line(&call.title, 200)).await?;
                 let (outcome, refusal) = tokio::select! {
-                    decided = permission::ask(&self.run, &call, &request.options) => decided?,
+                    decided = permission::ask(&self.run, &self.folder, &call, &request.options) => decided?,
                     // The question stays open, and its answer starts the agent again.
                     _ = self.link.process.ended() => return Err("it gave up waiting".into()),
                 };
-                self.refusals.extend(refusal);
-                self.run.progress(one_line(&call.title, 200)).await?;
+                match refusal {
+                    Some(refusal) => self.refusals.push(refusal),
+                    None => self.transcript.show_start(&call).await?,
+                }
                 let _ = decide.send(outcome);
             }
         }

@@ -4,11 +4,11 @@ use std::collections::HashMap;
 
 use agent_client_protocol::v1::schema::{
     ContentBlock, ContentChunk, SessionUpdate, ToolCall, ToolCallContent, ToolCallId,
-    ToolCallStatus, ToolCallUpdate,
+    ToolCallStatus, ToolCallUpdate, ToolKind,
 };
 use asyncagent_asgi_local::{GraphError, RunContext, Step};
 use asyncagent_core::{Message, new_id, one_line};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::permission::diffs;
 use crate::{MAX_OUTPUT, plain::Plain};
@@ -20,14 +20,34 @@ pub struct Transcript {
     run: RunContext,
     /// The message that it is writing: our id, its own, and the text so far.
     draft: Option<(String, Option<String>, String)>,
-    /// The calls that haven't ended. Each is saved with its result, since they may overlap.
+    /// The calls that haven't ended.
     calls: HashMap<ToolCallId, ToolCall>,
+    /// The call that is the last message. A history can't have another message before its result.
+    open: Option<(ToolCallId, asyncagent_core::ToolCall)>,
     /// Whether it has said or done anything.
     pub has_acted: bool,
 }
 
 pub fn name_of(call: &ToolCall) -> String {
     call.name.clone().or(json!(call.kind).as_str().map(Into::into)).unwrap_or_default()
+}
+
+/// Of a command, only the command and its folder. Some agents add their own ids and times.
+pub fn args_of(call: &ToolCall) -> Value {
+    let input =
+        call.raw_input.clone().filter(Value::is_object).unwrap_or(json!({"title": call.title}));
+    let command = match &input["command"] {
+        Value::Array(words) => shlex::try_join(words.iter().filter_map(Value::as_str)).ok(),
+        line => line.as_str().map(Into::into),
+    };
+    match (
+        command.filter(|_| call.kind == ToolKind::Execute),
+        input["cwd"].as_str().or(input["workdir"].as_str()),
+    ) {
+        (Some(command), Some(cwd)) => json!({"command": command, "cwd": cwd}),
+        (Some(command), None) => json!({"command": command}),
+        (None, _) => input,
+    }
 }
 
 pub fn text_of(block: &ContentBlock) -> String {
@@ -40,7 +60,7 @@ pub fn text_of(block: &ContentBlock) -> String {
 
 impl Transcript {
     pub fn new(run: RunContext) -> Self {
-        Self { run, draft: None, calls: HashMap::new(), has_acted: false }
+        Self { run, draft: None, calls: HashMap::new(), open: None, has_acted: false }
     }
 
     pub async fn add(&mut self, update: SessionUpdate) -> Result<(), GraphError> {
@@ -52,22 +72,52 @@ impl Transcript {
         };
         let id = update.tool_call_id.clone();
         let shown = self.calls.get(&id).map(|call| call.title.clone());
-        let call = self.merge(update);
-        let (title, status) = (call.title.clone(), call.status);
+        let was_going =
+            self.calls.get(&id).is_some_and(|call| call.status == ToolCallStatus::InProgress);
+        let call = self.merge(update).clone();
         self.has_acted = true;
-        if matches!(status, ToolCallStatus::Completed | ToolCallStatus::Failed) {
-            let messages = self
-                .take_draft()
-                .into_iter()
-                .chain(self.calls.remove(&id).into_iter().flat_map(pair));
-            let going = self.calls.values().next().map_or("thinking", |call| &call.title);
-            self.run
-                .save(Step::from(Vec::from_iter(messages)).with_activity(one_line(going, 200)))
-                .await?;
-        } else if shown.as_ref() != Some(&title) {
-            self.flush(one_line(&title, 200)).await?;
+        match call.status {
+            ToolCallStatus::Completed | ToolCallStatus::Failed => {
+                self.calls.remove(&id);
+                let messages = self.ending(&call);
+                let going = self.calls.values().next().map_or("thinking", |call| &call.title);
+                Ok(self.run.save(Step::from(messages).with_activity(one_line(going, 200))).await?)
+            }
+            ToolCallStatus::InProgress if !was_going => self.show_start(&call).await,
+            _ if shown.as_ref() != Some(&call.title) => {
+                self.flush(one_line(&call.title, 200)).await
+            }
+            _ => Ok(()),
         }
-        Ok(())
+    }
+
+    /// Saves a call as it begins, so that it shows even if it is cut off.
+    pub async fn show_start(&mut self, call: &ToolCall) -> Result<(), GraphError> {
+        let messages = self.opening(call);
+        Ok(self.run.save(Step::from(messages).with_activity(one_line(&call.title, 200))).await?)
+    }
+
+    /// The messages that make this call the last one.
+    fn opening(&mut self, call: &ToolCall) -> Vec<Message> {
+        if self.open.as_ref().is_some_and(|(id, _)| *id == call.tool_call_id) {
+            return Vec::new();
+        }
+        let asked = Message::ai("").with_call(name_of(call), args_of(call));
+        let before = self.set_aside().into_iter().chain(self.take_draft());
+        self.open = Some((call.tool_call_id.clone(), asked.tool_calls[0].clone()));
+        before.chain([asked]).collect()
+    }
+
+    fn set_aside(&mut self) -> Option<Message> {
+        self.open
+            .take()
+            .map(|(_, open)| Message::tool(&open, "It goes on, and is shown again when it ends."))
+    }
+
+    fn ending(&mut self, call: &ToolCall) -> Vec<Message> {
+        let mut messages = self.opening(call);
+        messages.extend(self.open.take().map(|(_, asked)| result(call, &asked)));
+        messages
     }
 
     /// All that is known of a call, with this update.
@@ -86,6 +136,9 @@ impl Transcript {
 
     async fn write(&mut self, chunk: ContentChunk) -> Result<(), GraphError> {
         let (text, theirs) = (text_of(&chunk.content), chunk.message_id.map(|id| id.to_string()));
+        if let Some(result) = self.set_aside() {
+            self.run.save(result).await?;
+        }
         if self.draft.as_ref().is_some_and(|(_, known, _)| *known != theirs) {
             self.flush("writing").await?;
         }
@@ -118,31 +171,30 @@ impl Transcript {
 
     /// The calls that its turn has ended without.
     pub fn take_unfinished(&mut self) -> Vec<Message> {
-        self.calls.drain().flat_map(|(_, call)| pair(call)).collect()
+        let (calls, last) = (std::mem::take(&mut self.calls), self.draft.take());
+        let messages = calls.values().flat_map(|call| self.ending(call)).collect();
+        self.draft = last;
+        messages
     }
 }
 
-/// A call, and its result.
-fn pair(call: ToolCall) -> [Message; 2] {
+fn result(call: &ToolCall, asked: &asyncagent_core::ToolCall) -> Message {
     let texts = call.content.iter().filter_map(|content| match content {
         ToolCallContent::Content(content) => Some(text_of(&content.content)),
         _ => None,
     });
-    let mut output = texts.chain([diffs(&call)]).collect::<Vec<_>>().join("\n");
+    let mut output = texts.chain([diffs(call)]).collect::<Vec<_>>().join("\n");
     if let Some(raw) = call.raw_output.as_ref().filter(|_| output.trim().is_empty()) {
-        output = raw.as_str().map_or_else(|| raw.to_string(), Into::into);
+        let text = raw.as_str().or(raw["aggregated_output"].as_str()).or(raw["output"].as_str());
+        output = text.map_or_else(|| raw.to_string(), Into::into);
     }
     let mut plain = Plain::default();
     plain.push(output.trim_end().as_bytes());
     plain.keep_last(TOOL_OUTPUT);
 
-    let args = call.raw_input.clone().filter(|input| input.is_object());
-    let asked =
-        Message::ai("").with_call(name_of(&call), args.unwrap_or(json!({"title": call.title})));
-    let result = match call.status {
-        ToolCallStatus::Completed => Message::tool(&asked.tool_calls[0], plain.text()),
-        ToolCallStatus::Failed => Message::tool_error(&asked.tool_calls[0], plain.text()),
-        _ => Message::tool_error(&asked.tool_calls[0], "The turn ended before this call did."),
-    };
-    [asked, result]
+    match call.status {
+        ToolCallStatus::Completed => Message::tool(asked, plain.text()),
+        ToolCallStatus::Failed => Message::tool_error(asked, plain.text()),
+        _ => Message::tool_error(asked, "The turn ended before this call did."),
+    }
 }

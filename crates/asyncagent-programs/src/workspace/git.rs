@@ -7,7 +7,7 @@ use std::{
 };
 
 use tempfile::TempDir;
-use tokio::io::AsyncReadExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::{Program, ProgramError, last_words, log_tail};
 
@@ -34,7 +34,9 @@ pub enum GitError {
     #[error("nothing was applied, since your checkout has other changes here:\n{0}")]
     Conflict(String),
     /// The task's worktree isn't here.
-    #[error("its workspace is not on this machine: it was discarded, or made on another node")]
+    #[error(
+        "its workspace is not on this machine: it was discarded or never made, or is on another node"
+    )]
     Missing,
     /// A diff is too large.
     #[error("the diff is larger than the limit of 256 MiB")]
@@ -61,6 +63,8 @@ pub struct Snapshot {
     pub tree: String,
     /// Git with that index.
     pub git: Git,
+    /// The untracked repositories inside it, which are left out.
+    pub nested: Vec<String>,
     _folder: TempDir,
 }
 
@@ -72,7 +76,7 @@ impl Git {
             git = git.with_env(format!("GIT_{role}_NAME"), "asyncagent");
             git = git.with_env(format!("GIT_{role}_EMAIL"), "asyncagent@localhost");
         }
-        Self(git.with_env("LC_ALL", "C").with_env("GIT_LITERAL_PATHSPECS", "1"))
+        Self(git.with_env("LC_ALL", "C"))
     }
 
     /// In a checkout whose git folder is known, whatever its `.git` has come to say.
@@ -82,11 +86,16 @@ impl Git {
 
     /// Its output, and whether it said yes. Exit code 1 with no complaint means no.
     pub async fn ask(&self, args: &[impl AsRef<OsStr>]) -> Result<(Vec<u8>, bool)> {
+        self.call(args, &[]).await
+    }
+
+    pub async fn call(&self, args: &[impl AsRef<OsStr>], input: &[u8]) -> Result<(Vec<u8>, bool)> {
         let (process, pipes) = self.0.clone().with_args(args.iter().map(AsRef::as_ref)).spawn()?;
-        drop(pipes.stdin);
+        let mut stdin = pipes.stdin;
+        let feed = async move { stdin.write_all(input).await };
         let mut output = Vec::new();
         let read = async { pipes.stdout.take(MAX_OUTPUT + 1).read_to_end(&mut output).await };
-        let (read, log) = tokio::join!(read, log_tail(pipes.stderr, |_| {}));
+        let (_, read, log) = tokio::join!(feed, read, log_tail(pipes.stderr, |_| {}));
         if read? as u64 > MAX_OUTPUT {
             return Err(GitError::TooLarge);
         }
@@ -134,8 +143,15 @@ impl Git {
             Err(error) => return Err(error.into()),
         }
         let git = Self(self.0.clone().with_env("GIT_INDEX_FILE", index));
-        git.bytes(&["add", "--all"]).await?;
-        Ok(Snapshot { tree: git.text(&["write-tree"]).await?, git, _folder: folder })
+        let untracked = git.bytes(&["ls-files", "--others", "--exclude-standard", "-z"]).await?;
+        let nested: Vec<String> =
+            fields(&untracked).filter_map(|path| Some(path.strip_suffix('/')?.into())).collect();
+        let left_out = nested.iter().map(|path| format!(":(exclude,literal){path}"));
+        git.bytes(&Vec::from_iter(
+            ["add", "--all", "."].map(String::from).into_iter().chain(left_out),
+        ))
+        .await?;
+        Ok(Snapshot { tree: git.text(&["write-tree"]).await?, git, nested, _folder: folder })
     }
 }
 

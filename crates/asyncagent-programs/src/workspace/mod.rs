@@ -1,6 +1,8 @@
 //! A git worktree for each task of a graph.
 
+mod changes;
 mod git;
+mod merge;
 mod worktree;
 
 use std::sync::Arc;

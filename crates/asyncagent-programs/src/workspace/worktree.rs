@@ -1,7 +1,6 @@
-//! One task's worktree: making it, reading its changes, and bringing them in.
+//! One task's worktree: where it is, and how it is made, read, applied and deleted.
 
 use std::{
-    collections::BTreeMap,
     ffi::OsStr,
     fs, io,
     path::{Path, PathBuf},
@@ -9,12 +8,12 @@ use std::{
 
 use asyncagent_asgi_local::Thread;
 use asyncagent_core::Uuid;
-use serde_json::{Value, json};
 
-use super::git::{Git, GitError, Result, fields};
-
-/// The most paths of one kind that a result lists, and the most places that a conflict names.
-const LISTED: usize = 100;
+use super::{
+    changes::Changes,
+    git::{Git, GitError, Result},
+    merge,
+};
 
 /// A git checkout, whose tasks can each have a worktree.
 #[derive(Clone)]
@@ -58,13 +57,6 @@ pub struct Worktree {
     pub folder: PathBuf,
 }
 
-/// What a task has changed since its start, or since its work was last applied.
-pub struct Changes {
-    git: Git,
-    base: String,
-    tree: String,
-}
-
 impl Worktree {
     /// Named for its task, and apart from any earlier task with that id.
     pub fn of(repository: &Repository, thread: &Thread) -> Self {
@@ -88,6 +80,11 @@ impl Worktree {
     /// the worktree is whole.
     fn base_ref(&self) -> String {
         format!("refs/asyncagent-bases/{}", self.name)
+    }
+
+    /// It names the commit of the worktree's own history that the base goes with.
+    fn start_ref(&self) -> String {
+        format!("refs/asyncagent-starts/{}", self.name)
     }
 
     /// `None` if it isn't there.
@@ -130,7 +127,13 @@ impl Worktree {
         Git::of(&self.folder, &self.git_dir())
             .bytes(&["read-tree", "--reset", "-u", &start])
             .await?;
-        git.bytes(&["update-ref", &self.base_ref(), &start]).await.map(drop)
+        self.count_from(&start, &start).await
+    }
+
+    async fn count_from(&self, start: &str, base: &str) -> Result<()> {
+        let orders =
+            format!("update {} {start}\nupdate {} {base}\n", self.start_ref(), self.base_ref());
+        self.repository.git().call(&["update-ref", "--stdin"], orders.as_bytes()).await.map(drop)
     }
 
     fn remove_folders(&self) -> io::Result<()> {
@@ -138,58 +141,44 @@ impl Worktree {
         folders.iter().filter(|folder| folder.exists()).try_for_each(fs::remove_dir_all)
     }
 
+    /// What it has changed since its start, or since its work was last applied.
     pub async fn changes(&self) -> Result<Changes> {
+        Ok(self.read().await?.0)
+    }
+
+    /// With the commit that its history has in common with its start.
+    async fn read(&self) -> Result<(Changes, String)> {
         let base = self.base().await?.ok_or(GitError::Missing)?;
-        let git = Git::of(&self.folder, &self.git_dir());
-        Ok(Changes { tree: git.snapshot(&self.git_dir()).await?.tree, git, base })
+        let (git_dir, start_ref) = (self.git_dir(), self.start_ref());
+        let git = Git::of(&self.folder, &git_dir);
+        let fork = async { git.text(&["merge-base", "HEAD", &start_ref]).await.ok() };
+        let (now, start, fork) =
+            tokio::join!(git.snapshot(&git_dir), git.resolve(&start_ref), fork);
+        let start = start?.ok_or(GitError::Missing)?;
+        // On another branch it lacks the person's uncommitted work, which it hasn't deleted.
+        let (base, start) =
+            fork.filter(|fork| *fork != start).map_or((base, start), |fork| (fork.clone(), fork));
+        Ok((Changes::of(&git, &self.folder, &base, now?).await?, start))
     }
 
     /// Merges its changes into the checkout's files, and says which those were.
     pub async fn apply(&self) -> Result<String> {
         let (repository, git) = (&self.repository, self.repository.git());
         let _writing = repository.lock(fs::File::lock).await?;
-        let (Changes { base, tree, .. }, now) =
-            tokio::try_join!(self.changes(), git.snapshot(&repository.git_dir))?;
-        let ours = git.commit(&now.tree, Some(&base), "The checkout").await?;
-        let theirs = git.commit(&tree, Some(&base), "The task's work").await?;
-        let merge =
-            ["merge-tree", "--write-tree", "--name-only", "--no-messages", "-z", &ours, &theirs];
-        let (output, is_clean) = git.ask(&merge).await?;
-        let output: Vec<_> = fields(&output).filter(|field| !field.is_empty()).collect();
-        let (merged, conflicts) = output.split_first().ok_or(GitError::Missing)?;
-        if !is_clean {
-            let mut places = Vec::new();
-            for path in conflicts.iter().take(LISTED) {
-                places.push(place_of_conflict(&git, merged, path).await);
-            }
-            return Err(GitError::Conflict(places.join("\n")));
-        }
-
-        let paths = Changes { git: git.clone(), base: now.tree.clone(), tree: merged.to_string() }
-            .paths()
-            .await?;
-        let added = paths.iter().filter(|(kind, _)| *kind == "added").map(|(_, path)| path);
-        let is_deleted = |path: &Path| {
-            paths.iter().any(|(kind, gone)| *kind == "deleted" && Path::new(gone).starts_with(path))
-        };
-        // Git would write over a file that the checkout ignores.
-        let is_in_the_way = |path: &Path, is_last: bool| {
-            let there = repository.checkout.join(path).symlink_metadata();
-            there.is_ok_and(|there| is_last || !there.is_dir()) && !is_deleted(path)
-        };
-        let blocked = added.filter(|path| {
-            Path::new(path).ancestors().zip(0..).any(|(part, up)| is_in_the_way(part, up == 0))
+        let ((changes, start), now) =
+            tokio::try_join!(self.read(), git.snapshot(&repository.git_dir))?;
+        let theirs = git.commit(&changes.tree, Some(&changes.base), "The task's work").await?;
+        let paths = merge::bring_in(&repository.checkout, now, &changes.base, &theirs).await?;
+        self.count_from(&start, &theirs).await?;
+        let applied =
+            paths.iter().map(|(kind, path)| format!("{kind} {}\n", path.replace('\n', "\\n")));
+        let left_out = changes.left_out.iter().map(|path| {
+            format!(
+                "NOT APPLIED: {path} is a repository of its own. It is only in {}\n",
+                self.folder.join(path).display()
+            )
         });
-        let blocked: Vec<_> = blocked
-            .take(LISTED)
-            .map(|path| format!("{path} (a file that git ignores is there)"))
-            .collect();
-        if !blocked.is_empty() {
-            return Err(GitError::Conflict(blocked.join("\n")));
-        }
-        now.git.bytes(&["read-tree", "-m", "-u", &now.tree, merged]).await?;
-        git.bytes(&["update-ref", &self.base_ref(), &theirs]).await?;
-        let lines: String = paths.iter().map(|(kind, path)| format!("{kind} {path}\n")).collect();
+        let lines: String = applied.chain(left_out).collect();
         Ok(if lines.is_empty() { "There was nothing to apply.\n".into() } else { lines })
     }
 
@@ -199,56 +188,7 @@ impl Worktree {
         git.resolve(&self.base_ref()).await?.ok_or(GitError::Missing)?;
         self.remove_folders()?;
         git.bytes(&["update-ref", "-d", &format!("refs/heads/{}", self.branch())]).await?;
+        git.bytes(&["update-ref", "-d", &self.start_ref()]).await?;
         git.bytes(&["update-ref", "-d", &self.base_ref()]).await.map(drop)
-    }
-}
-
-/// The path, with the line of the checkout's file where the first conflict begins.
-async fn place_of_conflict(git: &Git, merged: &str, path: &str) -> String {
-    let text =
-        git.text(&["cat-file", "blob", &format!("{merged}:{path}")]).await.unwrap_or_default();
-    match text.lines().position(|line| line.starts_with("<<<<<<< ")) {
-        Some(line) => format!("{path}, near line {}", line + 1),
-        None => path.into(),
-    }
-}
-
-impl Changes {
-    /// As `git apply` takes it.
-    pub async fn diff(&self) -> Result<Vec<u8>> {
-        self.git.bytes(&["diff-tree", "--patch", "--binary", "-M", &self.base, &self.tree]).await
-    }
-
-    async fn paths(&self) -> Result<Vec<(&'static str, String)>> {
-        let list = ["diff-tree", "-r", "--name-status", "-z", &self.base, &self.tree];
-        let output = self.git.bytes(&list).await?;
-        let kind = |letter: &str| match letter {
-            "A" => "added",
-            "D" => "deleted",
-            _ => "modified",
-        };
-        let fields: Vec<_> = fields(&output).collect();
-        Ok(fields
-            .as_chunks()
-            .0
-            .iter()
-            .map(|[letter, path]| (kind(letter), path.to_string()))
-            .collect())
-    }
-
-    /// The paths by what became of them.
-    pub async fn summary(&self) -> Result<Value> {
-        let (mut kinds, mut more) = (BTreeMap::<_, Vec<_>>::new(), 0);
-        for (kind, path) in self.paths().await? {
-            match kinds.entry(kind).or_default() {
-                paths if paths.len() < LISTED => paths.push(path),
-                _ => more += 1,
-            }
-        }
-        let mut summary = json!(kinds);
-        if more > 0 {
-            summary["more"] = more.into();
-        }
-        Ok(summary)
     }
 }

@@ -3,6 +3,7 @@
 mod ageing;
 mod connection;
 mod crowds;
+mod exchanges;
 mod http;
 mod interfaces;
 mod large;
@@ -12,6 +13,7 @@ mod soak;
 mod steps;
 mod stored;
 mod tools;
+mod workspaces;
 
 use std::time::{Duration, Instant};
 
@@ -89,6 +91,12 @@ async fn main() {
     }
     if wanted("large") {
         large::run().await;
+    }
+    if wanted("exchanges") {
+        tokio::spawn(exchanges::run()).await.unwrap();
+    }
+    if wanted("workspaces") {
+        workspaces::run().await;
     }
     if wanted("crowds") {
         crowds::run().await;

@@ -75,7 +75,7 @@ impl Host {
 }
 
 /// Serves on loopback, and counts the requests.
-async fn serve(server: &Server) -> (String, Arc<AtomicUsize>) {
+pub async fn serve(server: &Server) -> (String, Arc<AtomicUsize>) {
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let (url, requests) =
         (format!("http://{}", listener.local_addr().unwrap()), Arc::<AtomicUsize>::default());

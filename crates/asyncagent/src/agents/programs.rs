@@ -52,7 +52,7 @@ pub fn acp_agent(config: &Config, name: &str, agent: &AgentConfig) -> Result<Acp
     let words = agent.acp.as_deref().unwrap_or_default();
     let program =
         program(config, &["agents", name], ("acp", words), &agent.env, agent.cwd.as_deref())?;
-    let acp = agent.mode.iter().fold(AcpAgent::new(program), AcpAgent::with_mode);
+    let acp = agent.acp_mode.iter().fold(AcpAgent::new(program), AcpAgent::with_mode);
     Ok(agent.max_concurrent.iter().fold(acp, |it, limit| it.with_max_concurrent(limit.get())))
 }
 

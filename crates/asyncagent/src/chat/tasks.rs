@@ -116,7 +116,7 @@ impl Chat {
                     if task.takes_steers() {
                         "gets it at its next step"
                     } else {
-                        "can't be steered, so it gets that when this run ends"
+                        "can't be steered, so it gets that when this run ends, or asks a question, which is then dropped"
                     },
                 )
             }
@@ -218,7 +218,7 @@ fn choose_with<'a>(
     let (first, after) = rest.split_once(char::is_whitespace).unwrap_or((rest, ""));
     // With one task to choose from, a short first word is part of the text, and not an id.
     let is_prose = usage.ends_with("TEXT");
-    let names_task = (fitting.len() > 1 || first.len() >= 8 || !is_prose && !after.is_empty())
+    let names_task = (fitting.len() > 1 || first.len() >= 4 || !is_prose && !after.is_empty())
         && all.iter().any(|task| task.id().as_str().contains(first));
     let (id, text) = if names_task { (first, after.trim()) } else { ("", rest) };
     let task = choose(fitting, id, kind)?;

@@ -81,7 +81,7 @@ pub struct AgentConfig {
     pub approve: Vec<String>,
 
     pub acp: Option<Vec<String>>,
-    pub mode: Option<String>,
+    pub acp_mode: Option<String>,
     pub workspace: Option<Workspace>,
 
     pub command: Option<Vec<String>>,
@@ -132,7 +132,7 @@ const KINDS: [(&str, &[&str]); 4] = [
         ],
     ),
     ("command", &["env", "cwd", "max_concurrent", "rerun", "workspace"]),
-    ("acp", &["env", "cwd", "max_concurrent", "mode", "workspace"]),
+    ("acp", &["env", "cwd", "max_concurrent", "acp_mode", "workspace"]),
     ("echo", &[]),
 ];
 

@@ -154,6 +154,7 @@ pub async fn run(Options { action, url, header, json }: Options) -> ExitCode {
             }
             Some(missing @ ClientError::NotFound(_)) => format!("{missing}. Give the whole id, as `asyncagent task list` shows it"),
             Some(ClientError::Http { status: 401, .. }) => "the server wants a key: set ASYNCAGENT_API_KEY and ASYNCAGENT_URL, or pass --header".into(),
+            Some(ClientError::Http { status: 409, message, .. }) => message.clone(),
             _ => format!("{error:#}"),
         });
         UNDONE

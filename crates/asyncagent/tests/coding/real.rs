@@ -109,6 +109,8 @@ async fn three_jobs_edit_one_file(coder: Coder) {
     })
     .await;
     assert!(served.task(&["cancel", &stopped]).await.ok);
+    let transcript = served.task(&["follow", &stopped]).await.out;
+    assert_says(transcript.split_once("calls ").unwrap().1, "sleep 600");
     assert!(!is_alive(&outside, &pid.to_string()).await);
 
     served.task(&["update", &stopped, &edit(1, "other")]).await;

@@ -85,6 +85,62 @@ async fn apply_never_writes_over_a_file_that_git_ignores() {
         assert_says(&served.task(&["apply", &id]).await.err, "a file that git ignores is there");
     }
     assert_eq!(read(&project, "secret.env"), "the user's\n");
+
+    fs::create_dir(project.path("conf")).unwrap();
+    ["conf/plain", "conf/secret.env"]
+        .iter()
+        .for_each(|name| fs::write(project.path(name), "x").unwrap());
+    let id = served.work("mv conf config; ln -s config conf").await;
+    assert_says(&served.task(&["apply", &id]).await.err, "conf (a file that git ignores is there)");
+    fs::remove_file(project.path("conf/secret.env")).unwrap();
+    assert!(served.task(&["apply", &id]).await.ok && project.path("conf").is_symlink());
+}
+
+#[tokio::test]
+async fn what_a_task_does_with_git_itself_deletes_nothing_of_the_persons() {
+    let project = repository(SHELL).await;
+    fs::set_permissions(project.path("notes.txt"), fs::Permissions::from_mode(0o600)).unwrap();
+    let served = project.serve().await;
+    for (script, applied) in [
+        ("git checkout -q -b other HEAD~1; echo 31 >> notes.txt", "modified notes.txt\n"),
+        ("git rm -q --cached edited.txt; echo edited.txt >> .gitignore", "modified .gitignore\n"),
+    ] {
+        assert_eq!(served.task(&["apply", &served.work(script).await]).await.out, applied);
+    }
+    assert_eq!(
+        [read(&project, "edited.txt"), read(&project, "untracked.txt")],
+        ["the user's\n"; 2]
+    );
+    assert_eq!(
+        fs::metadata(project.path("notes.txt")).unwrap().permissions().mode() & 0o777,
+        0o600
+    );
+}
+
+#[tokio::test]
+async fn a_repository_inside_blocks_nothing_and_is_named_as_left_out() {
+    let project = repository(SHELL).await;
+    git(&project, "init --quiet mine").await;
+    let served = project.serve().await;
+    let commit = "git -C b -c user.name=t -c user.email=t@example.com commit -q --allow-empty -m x";
+    let id =
+        served.work(&format!("touch new; git init -q a; git init -q b; {commit}; git add b")).await;
+    let changes = json!({"added": ["new"], "repositories_that_apply_leaves_out": ["b", "a"]});
+    assert_eq!(served.ended(&id).await["data"]["unapplied_changes"], changes);
+    assert_says(
+        &served.task(&["apply", &id]).await.out,
+        "added new\nNOT APPLIED: b is a repository",
+    );
+}
+
+#[tokio::test]
+async fn a_script_of_the_repository_runs_from_the_tasks_copy() {
+    let project = repository("[agents.a]\ncommand = ['./fix']\nworkspace = 'worktree'").await;
+    fs::write(project.path("fix"), "#!/bin/sh\ncd \"$(dirname \"$0\")\"; touch new").unwrap();
+    fs::set_permissions(project.path("fix"), fs::Permissions::from_mode(0o755)).unwrap();
+    let served = project.serve().await;
+    let task = served.ended(&served.launch("a", "go").await).await;
+    assert_eq!(task["data"]["unapplied_changes"], json!({"added": ["new"]}));
 }
 
 #[tokio::test]
