@@ -66,6 +66,7 @@ pub async fn run(
     let stop = terminal::stop_requested()?;
     let server = source.open(Some(&config)).await?;
     let thread_id = match thread {
+        Some(given) if !source.is_durable() => given.into(),
         Some(given) => conversations::named(&server, &agent, &given).await?.unwrap_or_else(|| {
             terminal::warn(&format!(
                 "There is no conversation `{given}` yet, so this is a new one."
