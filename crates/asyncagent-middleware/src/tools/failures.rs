@@ -3,9 +3,9 @@
 //! Each run's record says how many failures in a row led to it, so the count outlasts compaction,
 //! and tasks that fail side by side don't add up.
 
-use asyncagent_core::{Message, Role, Status};
+use asyncagent_core::{Message, Role};
 
-use super::{Scope, TaskMetadata, is_notice, is_roster, report::raw_metadata};
+use super::{Scope, is_notice, is_roster, report::raw_metadata};
 use crate::api::Limit;
 
 /// How many messages back a failure may have been told, for a call to count as its answer.
@@ -29,19 +29,21 @@ fn word(scope: &Scope<'_>, message: &Message, subagent: &str) -> Word {
         }
         _ => false,
     };
-    if !tells_outcomes
-        || raw_metadata(message)
-            .all(|task| task["subagent"] != subagent || task["status"] == "running")
-    {
+    if !tells_outcomes {
         return Word::Nothing;
     }
-    let mut tasks = TaskMetadata::of(message);
-    tasks.retain(|task| task.subagent == subagent);
-    if tasks.iter().any(|task| task.status == Status::Success) {
-        return Word::StartOver;
+    let mut fewest = None;
+    for task in raw_metadata(message).filter(|task| task["subagent"] == subagent) {
+        match task["status"].as_str().unwrap_or_default() {
+            "success" => return Word::StartOver,
+            "error" | "timeout" => {
+                let before = task["failures_before"].as_u64().unwrap_or(0) as usize;
+                fewest = Some(before.min(fewest.unwrap_or(before)));
+            }
+            _ => {}
+        }
     }
-    let failed = tasks.iter().filter(|task| matches!(task.status, Status::Error | Status::Timeout));
-    failed.map(|task| task.failures_before).min().map_or(Word::Nothing, Word::Failed)
+    fewest.map_or(Word::Nothing, Word::Failed)
 }
 
 /// How many failures in a row a call on this subagent answers, unless that is too many.

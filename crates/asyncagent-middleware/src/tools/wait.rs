@@ -30,12 +30,14 @@ pub async fn run(
 
     let outcomes: FuturesUnordered<_> =
         records.iter().map(|record| scope.tasks.outcome(record)).collect();
-    let mut calls: FuturesUnordered<_> =
-        records.iter().map(|record| scope.tasks.called_by(record)).collect();
+    let call = async {
+        let calls = records.iter().map(|record| scope.tasks.called_by(record));
+        calls.collect::<FuturesUnordered<_>>().next().await
+    };
     let why = tokio::select! {
         biased;
         _ = outcomes.take(if any { 1 } else { records.len() }).count() => None,
-        Some(()) = calls.next() => Some("A task has sent you a note or a question."),
+        Some(()) = call => Some("A task has sent you a note or a question."),
         () = end_wait => Some("The wait was ended early."),
         () = sleep(limit) => Some("The time is up."),
     };

@@ -37,6 +37,8 @@ enum Operation<'a> {
     Cancel(&'a str),
     List,
     Wait(&'a str),
+    /// Only a tool's reply is ever cut.
+    ReadOn(&'a str, &'a Value),
 }
 
 impl Operation<'_> {
@@ -46,6 +48,9 @@ impl Operation<'_> {
                 ("start_async_task", json!({"subagent_type": graph, "description": text}))
             }
             Self::Check(id) => ("check_async_task", json!({"task_id": id})),
+            Self::ReadOn(id, offset) => {
+                ("check_async_task", json!({"task_id": id, "offset": offset}))
+            }
             Self::Update(id, text) => {
                 ("update_async_task", json!({"task_id": id, "message": text}))
             }
@@ -59,7 +64,9 @@ impl Operation<'_> {
 async fn over_http(connection: &mut Connection, operation: Operation<'_>) -> Value {
     let (path, body) = match operation {
         Operation::Start(graph, text) => ("/runs".into(), saying(graph, text)),
-        Operation::Check(id) => ("/tasks/search".into(), json!({"ids": [id]}).to_string()),
+        Operation::Check(id) | Operation::ReadOn(id, _) => {
+            ("/tasks/search".into(), json!({"ids": [id]}).to_string())
+        }
         Operation::Update(id, text) => {
             let body =
                 json!({"assistant_id": "parked", "input": text, "multitask_strategy": "interrupt"});
@@ -95,7 +102,7 @@ impl Interface {
             Self::Cli(url) => {
                 let words = match operation {
                     Operation::Start(graph, text) => vec!["start", graph, text],
-                    Operation::Check(id) => vec!["check", id],
+                    Operation::Check(id) | Operation::ReadOn(id, _) => vec!["check", id],
                     Operation::Update(id, text) => vec!["update", id, text],
                     Operation::Cancel(id) => vec!["cancel", id],
                     Operation::List => vec!["list", "--limit", "100"],
@@ -180,7 +187,18 @@ pub async fn run() {
                 }
                 let round_trip = async {
                     let id = interface.start("echo", &text).await;
-                    interface.call(Operation::Wait(&id)).await
+                    let mut reply = interface.call(Operation::Wait(&id)).await;
+                    let mut offset = reply["tasks"][0]["next_offset"].clone();
+                    while !offset.is_null() {
+                        let page = interface.call(Operation::ReadOn(&id, &offset)).await;
+                        let read = &mut reply["tasks"][0]["result"];
+                        *read = [&*read, &page["result"]]
+                            .map(|part| part.as_str().unwrap())
+                            .concat()
+                            .into();
+                        offset = page["next_offset"].clone();
+                    }
+                    reply
                 };
                 assert!(
                     timed(&mut times[5], round_trip)
