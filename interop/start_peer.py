@@ -1,16 +1,16 @@
-"""Becomes a peer server on loopback: `start_peer.py aegra|langgraph PORT WORKERS [deep]`.
+"""Becomes a peer server on loopback: `start_peer.py aegra|langgraph PORT WORKERS [deep|project]`.
 
 Run it in a scratch folder. Aegra also needs DATABASE_URL. `deep` adds the deep agents, whose
-imports would count against a peer in the benchmarks.
+imports would count against a peer in the benchmarks. `project` serves the folder's own.
 """
 
 import os
 import shutil
 import sys
 
-name, port, workers, *deep = sys.argv[1:]
-config = "deep_graphs.json" if deep else "graphs.json"
-for file in ["graphs.py", "deep_graphs.py", config]:
+name, port, workers, *kind = sys.argv[1:]
+config = {"": "graphs.json", "deep": "deep_graphs.json", "project": "langgraph.json"}["".join(kind)]
+for file in ["graphs.py", "deep_graphs.py", "graphs.json", "deep_graphs.json"]:
     shutil.copy(os.path.join(os.path.dirname(__file__), file), ".")
 
 command = {

@@ -26,8 +26,11 @@ pub fn run(sh: &Shell) -> Result<()> {
     boundaries(sh)?;
 
     let (python, node) = (install::python(sh)?, install::node(sh)?);
-    cmd!(sh, "{python}/ruff check --no-cache interop").run()?;
-    cmd!(sh, "{python}/ruff format --no-cache --check interop").run()?;
+    let shim = "crates/asyncagent-programs/src/langgraph/shim.py";
+    let ruff = ["--no-cache", "--config", "interop/ruff.toml", "interop", shim];
+    cmd!(sh, "{python}/ruff check {ruff...}").run()?;
+    cmd!(sh, "{python}/ruff format --check {ruff...}").run()?;
+    cmd!(sh, "{python}/mypy --strict --cache-dir target/mypy {shim}").run()?;
     let (tools, page) = (node.join("node_modules/.bin"), "crates/asyncagent-server/page");
     cmd!(sh, "{tools}/oxlint --deny-warnings interop {page}").run()?;
     Ok(cmd!(sh, "{tools}/tsc --noEmit --strict --checkJs --target es2023 {page}/main.js").run()?)

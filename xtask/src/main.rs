@@ -28,7 +28,7 @@ enum Task {
     /// Runs the benchmarks.
     Bench {
         /// Only this group. By default, all but `soak` and `build`.
-        #[arg(value_parser = ["http", "restate", "agents", "tools", "interfaces", "large", "exchanges", "workspaces", "crowds", "stored", "soak", "build"])]
+        #[arg(value_parser = ["http", "python", "restate", "agents", "tools", "interfaces", "large", "exchanges", "workspaces", "crowds", "stored", "soak", "build"])]
         group: Option<String>,
     },
     /// Runs a command with the real servers up, and their addresses in its environment.

@@ -45,6 +45,11 @@ impl Session<'_> {
     }
 
     fn check_steps(&self) -> Result<(), GraphError> {
+        if let Some(limit) = self.run.run().settings.recursion_limit
+            && self.steps >= limit.div_ceil(2) as usize
+        {
+            return Err(format!("{LIMIT} `recursion_limit` of {limit} steps is reached").into());
+        }
         let limit = self.agent.max_steps;
         match self.steps < limit {
             true => Ok(()),

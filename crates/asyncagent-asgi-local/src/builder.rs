@@ -95,6 +95,7 @@ impl ServerBuilder {
             committing: Default::default(),
             writing: Default::default(),
             events: Arc::new(Events::new()),
+            stages: Arc::default(),
             requests,
             dispatch: Arc::default(),
             suspects: Arc::default(),

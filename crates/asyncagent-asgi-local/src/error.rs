@@ -106,6 +106,11 @@ pub(crate) enum Interruption {
 }
 
 impl GraphError {
+    /// Ends the run as `waiting`, even if this question has had an answer before.
+    pub fn asking(question: Value) -> Self {
+        Self(Interruption::Asked(question))
+    }
+
     /// Whether this is [`RunContext::ask`](crate::RunContext::ask) pausing the run. Pass it on.
     pub fn is_question(&self) -> bool {
         matches!(self.0, Interruption::Asked(_))

@@ -1,6 +1,7 @@
 use async_trait::async_trait;
 use asyncagent_core::{JsonMap, Review, ThreadId};
 use serde::{Serialize, de::DeserializeOwned};
+use serde_json::Value;
 
 use crate::{GraphError, RunContext, Step, Thread};
 
@@ -11,6 +12,17 @@ pub enum Standby {
     Wake,
     /// There is nothing more to wait for.
     Done,
+}
+
+/// Something that a graph can be asked to [describe](Graph::describe).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Aspect {
+    /// Its `nodes` and `edges`, with those of subgraphs down to this depth.
+    Drawing(u32),
+    /// The JSON Schemas of its input, output, state and context.
+    Schemas,
 }
 
 /// The work behind a run. Any async closure that takes a [`RunContext`] is one.
@@ -48,6 +60,18 @@ pub trait Graph: Send + Sync + 'static {
     /// steer will get through, even before the run has looked for one.
     fn takes_steers(&self) -> bool {
         false
+    }
+
+    /// Whether its state is in [`Documents`](crate::Documents), and the thread's messages only mirror
+    /// it. A server then hands it [any input](asyncagent_core::Message::whole_input), and streams
+    /// what it [narrates](RunContext::narrator).
+    fn keeps_own_state(&self) -> bool {
+        false
+    }
+
+    /// Says what it is like, in LangGraph's shapes, unless it is a plain exchange of messages.
+    async fn describe(&self, _aspect: Aspect) -> Result<Option<Value>, GraphError> {
+        Ok(None)
     }
 
     /// How many of its runs may be going at once, besides the server's own limit.

@@ -4,11 +4,13 @@ mod builder;
 mod child;
 mod client;
 mod context;
+mod documents;
 mod engine;
 mod error;
 mod graph;
 mod holding;
 mod inbox;
+mod live;
 mod notes;
 mod observe;
 pub mod open_files;
@@ -27,13 +29,15 @@ pub use builder::ServerBuilder;
 pub use child::Child;
 pub use client::LocalClient;
 pub use context::RunContext;
+pub use documents::Documents;
 pub use engine::{
     events::{Activity, Changes, Cursor, StatusChange, Subscription},
     worker::Draft,
 };
 pub use error::{GraphError, ServerError};
-pub use graph::{Graph, Standby, typed};
+pub use graph::{Aspect, Graph, Standby, typed};
 pub use inbox::Letter;
+pub use live::{Listener, LiveEvent, Narrator, SUBGRAPHS};
 pub use notes::Note;
 pub use query::{RunQuery, SortBy, ThreadQuery};
 pub use request::{Answer, NewRun, Shelf, StateWrite, Step, Strategy};

@@ -150,6 +150,8 @@ pub struct Step {
     pub messages: Vec<Message>,
     /// State to set.
     pub state: Vec<StateWrite>,
+    /// Entries of the state to remove, each with its key.
+    pub(crate) removed_state: Vec<(String, String)>,
     /// What the run does next, for anyone who checks on it.
     pub activity: Option<String>,
     /// Turns [`Graph::stand_by`](crate::Graph::stand_by) on or off for the thread.

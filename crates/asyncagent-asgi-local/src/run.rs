@@ -54,6 +54,13 @@ pub struct RunSettings {
     /// The stream modes for a reader that names none. Empty means `values`.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub stream_modes: Vec<String>,
+    /// The most steps that the run may take, as LangGraph counts them: a model call is one, and the
+    /// calls that it asks for are another.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub recursion_limit: Option<u32>,
+    /// The caller's tags, for a graph that traces itself.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub tags: Vec<String>,
     /// Whether a person is waiting for the reply, and would rather have an error than a long wait.
     #[serde(skip_serializing_if = "is_default")]
     pub attended: bool,

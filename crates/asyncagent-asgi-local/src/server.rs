@@ -8,11 +8,12 @@ use std::{
 use asyncagent_core::{JsonMap, Message, RunId, ThreadId};
 use futures::future::join_all;
 use metrics::gauge;
+use serde_json::Value;
 use tokio::time::timeout;
 
 use crate::{
-    Changes, Cursor, Draft, Graph, LocalClient, NewRun, Run, ServerBuilder, ServerError, Step,
-    Subscription, Thread,
+    Aspect, Changes, Cursor, Draft, Graph, LocalClient, NewRun, Run, ServerBuilder, ServerError,
+    Step, Subscription, Thread,
     engine::{
         Engine,
         hosted::Hosted,
@@ -85,6 +86,12 @@ impl Server {
         let ids: BTreeSet<_> =
             self.graph_ids().into_iter().chain(self.engine.store.announced().await?).collect();
         Ok(ids.into_iter().collect())
+    }
+
+    /// What a graph [says](Graph::describe) that it is like.
+    pub async fn describe(&self, graph_id: &str, aspect: Aspect) -> Result<Option<Value>> {
+        let Ok(hosted) = self.engine.graph(graph_id) else { return Ok(None) };
+        hosted.graph.describe(aspect).await.map_err(|error| ServerError::Unfit(error.to_string()))
     }
 
     /// The client through which a supervisor starts tasks here.

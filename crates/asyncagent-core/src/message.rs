@@ -8,6 +8,7 @@ use serde_json::Value;
 use crate::{Content, JsonMap, ToolCall, Usage};
 
 const INPUT: &str = "task_input";
+const WHOLE_INPUT: &str = "graph_input";
 
 /// Who wrote a message.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -189,6 +190,18 @@ impl Message {
     /// The structured input that it carries.
     pub fn input(&self) -> Option<&JsonMap> {
         self.metadata(INPUT)?.as_object()
+    }
+
+    /// Has it carry a run's whole input, as it was sent, for a graph that keeps its own state.
+    pub fn with_whole_input(mut self, input: &Value) -> Self {
+        // As text it adds no nesting to the stored message.
+        self.set_metadata(WHOLE_INPUT, input.to_string());
+        self
+    }
+
+    /// The [whole input](Self::with_whole_input) that it carries.
+    pub fn whole_input(&self) -> Option<Value> {
+        serde_json::from_str(self.metadata(WHOLE_INPUT)?.as_str()?).ok()
     }
 
     /// Takes its structured input out of it.

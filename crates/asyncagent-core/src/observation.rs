@@ -1,7 +1,8 @@
 //! What a client learns about a run.
 
-use std::sync::Arc;
+use std::{borrow::Cow, sync::Arc};
 
+use base64::{Engine, prelude::BASE64_STANDARD};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -25,6 +26,22 @@ impl File {
     /// A file with this name and size.
     pub fn new(name: impl Into<String>, size: u64) -> Self {
         Self { name: name.into(), size }
+    }
+
+    /// The bytes of one of the `files` in a LangGraph state: text, or an object whose `content` is
+    /// text, base64 or a list of lines.
+    pub fn bytes_in_state(file: &Value) -> Option<Cow<'_, [u8]>> {
+        match file.get("content").unwrap_or(file) {
+            Value::String(text) if file["encoding"] == "base64" => {
+                BASE64_STANDARD.decode(text).ok().map(Cow::Owned)
+            }
+            Value::String(text) => Some(text.as_bytes().into()),
+            Value::Array(lines) => {
+                let lines: Option<Vec<_>> = lines.iter().map(Value::as_str).collect();
+                Some(lines?.join("\n").into_bytes().into())
+            }
+            _ => None,
+        }
     }
 }
 

@@ -3,12 +3,16 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::{Approval, ToolCall};
+use crate::{Approval, JsonMap, ToolCall};
 
 /// The field that marks a question as one that a task passes up from a task of its own.
 const RELAYED_FOR: &str = "asked_by_task";
 /// The field that says who is asked, if that isn't a person.
 const ADDRESSEE: &str = "for";
+/// The field with all the questions that one stands for.
+const SEVERAL: &str = "__interrupts__";
+/// What stands for a call's id in the question of a graph that only pauses.
+const PAUSE: &str = "__pause__";
 
 /// Something that a run waits to be told: by a person, unless it [asks its supervisor](Self::is_for_supervisor).
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -46,25 +50,72 @@ impl Question {
         }
     }
 
-    /// The same question, with an approval's calls also in the fields that LangChain's clients read.
-    pub fn for_langchain(&self) -> Self {
-        let mut shown = self.clone();
-        if let Some((approval, fields)) = self.approval().zip(shown.value.as_object_mut()) {
-            approval
-                .fields()
-                .into_iter()
-                .for_each(|(key, value)| _ = fields.entry(key).or_insert(value));
-        }
-        shown
+    /// The value of a question that stands for several, which are asked at once. A plain answer is
+    /// for the first, and an object with their ids as its keys is for each that it names.
+    pub fn several(all: &[Self]) -> Value {
+        let Some(first) = all.first() else { return Value::Null };
+        let mut value = first.approval().map_or_else(|| json!({}), |it| it.fields().into());
+        (value["question"], value[SEVERAL]) = (first.text().into(), json!(all));
+        value
     }
 
-    /// The answer in the form that its asker reads, or why it can't be right.
-    pub fn accept(&self, answer: Value) -> Result<Value, String> {
-        match self.approval() {
-            Some(approval) => approval.accept(&answer),
-            None if answer.is_null() => Err("it is null".into()),
-            None => Ok(answer),
+    fn parts(&self) -> Option<Vec<Self>> {
+        Vec::deserialize(self.value.get(SEVERAL)?).ok().filter(|all| !all.is_empty())
+    }
+
+    /// The value of the question of a graph that pauses before these nodes, and asks nothing itself.
+    pub fn pause(nodes: &[String]) -> Value {
+        Approval::question(&nodes.join(", "), &json!({}), PAUSE)
+    }
+
+    /// Whether it is such a [`pause`](Self::pause).
+    pub fn is_pause(&self) -> bool {
+        self.value["call"] == PAUSE
+    }
+
+    /// The interrupts that LangChain's clients know it as, with an approval's calls in the fields
+    /// that they read.
+    pub fn for_langchain(&self) -> Vec<Self> {
+        let mut shown = self.clone();
+        if let Some((approval, fields)) = self.approval().zip(shown.value.as_object_mut())
+            && fields.contains_key("call")
+        {
+            for (key, value) in approval.fields() {
+                fields.entry(key).or_insert(value);
+            }
         }
+        self.parts().unwrap_or_else(|| Vec::from_iter((!self.is_pause()).then_some(shown)))
+    }
+
+    /// Whether this is its id, or that of one of the [several](Self::several) that it stands for.
+    pub fn is_named(&self, id: &str) -> bool {
+        self.id == id || self.parts().is_some_and(|parts| parts.iter().any(|part| part.id == id))
+    }
+
+    /// Whether this could be the id of an interrupt.
+    pub fn is_id(text: &str) -> bool {
+        text.len() == 32 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+    }
+
+    /// The answer in the form that its asker reads, or why it can't be right. That of
+    /// [several](Self::several) is an object by their ids.
+    pub fn accept(&self, answer: Value) -> Result<Value, String> {
+        let Some(parts) = self.parts() else {
+            return match self.approval() {
+                Some(approval) => approval.accept(&answer),
+                None if answer.is_null() => Err("it is null".into()),
+                None => Ok(answer),
+            };
+        };
+        let by_id = match answer {
+            Value::Object(by_id) if by_id.keys().any(|key| Self::is_id(key)) => by_id,
+            answer => JsonMap::from_iter([(parts[0].id.clone(), answer)]),
+        };
+        let accept = |(id, answer)| {
+            let part = parts.iter().find(|part| part.id == id);
+            Ok((id, part.ok_or("it names a question that isn't open")?.accept(answer)?))
+        };
+        by_id.into_iter().map(accept).collect::<Result<JsonMap, String>>().map(Value::Object)
     }
 
     /// What a parent asks in turn, for its task with this id. Each question gives another value, so

@@ -6,6 +6,8 @@ mod command;
 mod instructions;
 #[cfg(unix)]
 mod keeper;
+#[cfg(feature = "langgraph")]
+mod langgraph;
 mod plain;
 mod process;
 mod program;
@@ -17,6 +19,8 @@ use asyncagent_asgi_local::open_files;
 pub use command::CommandAgent;
 #[cfg(unix)]
 pub use keeper::init;
+#[cfg(feature = "langgraph")]
+pub use langgraph::{Project, ProjectError, PythonGraph};
 pub use process::{Output, Pipes, Process, json_lines, last_words, log_tail};
 pub use program::{Program, ProgramError};
 pub use workspace::{GitError, InWorktree, Repository};

@@ -48,9 +48,9 @@ impl Api {
         self
     }
 
-    /// Answers pages from this origin, such as `https://app.example.com`. Add your own CORS layer.
+    /// Answers pages from this origin, such as `https://app.example.com`, with the headers of CORS.
     pub fn allow_origin(mut self, origin: impl Into<String>) -> Self {
-        self.origins.push(origin.into());
+        self.origins.push(origin.into().trim_end_matches('/').to_lowercase());
         self
     }
 
@@ -76,9 +76,11 @@ impl Api {
             api = api.route("/metrics", get(routes::metrics));
         }
         let page = if app.page { page::routes() } else { Router::new() };
-        api.layer(middleware::from_fn_with_state(app.clone(), guard::check))
-            .with_state(app)
-            .merge(page)
+        api = api.layer(middleware::from_fn_with_state(app.clone(), guard::check));
+        if !app.origins.is_empty() {
+            api = api.layer(guard::cors(&app.origins));
+        }
+        api.with_state(app).merge(page)
     }
 
     /// Serves until the [`Server`] is shut down or fails. Without a key, the listener must be on loopback.

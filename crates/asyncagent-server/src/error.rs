@@ -29,6 +29,10 @@ impl Refusal {
         Self::invalid(format!("`{option}` is not supported by this server: leave it out"))
     }
 
+    pub fn lacking(feature: &str) -> Self {
+        Self::invalid(format!("this server doesn't support {feature}"))
+    }
+
     pub fn not_found(text: impl Into<String>) -> Self {
         Self::new(StatusCode::NOT_FOUND, text)
     }

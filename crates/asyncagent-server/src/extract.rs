@@ -62,6 +62,7 @@ pub struct Ids {
     thread_id: Option<String>,
     run_id: Option<String>,
     pub graph: Option<String>,
+    pub checkpoint_id: Option<String>,
 }
 
 impl Ids {

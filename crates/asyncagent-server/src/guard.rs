@@ -9,6 +9,7 @@ use axum::{
 };
 use constant_time_eq::constant_time_eq;
 use secrecy::ExposeSecret;
+use tower_http::cors::{AllowOrigin, CorsLayer};
 
 use crate::{
     Api,
@@ -20,6 +21,17 @@ pub async fn check(State(app): State<App>, mut request: Request, next: Next) -> 
     admit(&app, &request)?;
     let _room = app.intake.read(&mut request).await?;
     Ok(next.run(request).await)
+}
+
+/// It goes outside the guard, since a browser's first question carries no key.
+pub fn cors(origins: &[String]) -> CorsLayer {
+    let shown = ["content-location", "location", "retry-after", "x-pagination-next"];
+    CorsLayer::very_permissive()
+        .allow_origin(AllowOrigin::list(
+            origins.iter().filter(|it| *it != "*").filter_map(|it| it.parse().ok()),
+        ))
+        .expose_headers(shown.map(header::HeaderName::from_static))
+        .max_age(std::time::Duration::from_secs(600))
 }
 
 fn admit(api: &Api, request: &Request) -> Result<()> {

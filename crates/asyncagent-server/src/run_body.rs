@@ -2,10 +2,12 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use asyncagent_asgi_local::{Answer, NewRun, Run, ServerError, Strategy, Webhook};
+use asyncagent_asgi_local::{
+    Answer, Listener, NewRun, Run, SUBGRAPHS, ServerError, Strategy, Webhook,
+};
 use asyncagent_core::{
-    AsyncSubAgent, JsonMap, Message, Role, ThreadId, TraceHeaders, Uuid, has_private_host,
-    parse_http_url,
+    AsyncSubAgent, JsonMap, Message, Question, Role, ThreadId, TraceHeaders, Uuid,
+    has_private_host, one_line, parse_http_url,
 };
 use axum::http::HeaderMap;
 use serde::Deserialize;
@@ -42,6 +44,8 @@ pub struct RunBody {
     on_completion: Option<OnCompletion>,
     #[serde(default)]
     stream_mode: Value,
+    #[serde(default, deserialize_with = "or_default")]
+    stream_subgraphs: bool,
     run_id: Option<Uuid>,
     thread_metadata: Option<JsonMap>,
     timeout_seconds: Option<f64>,
@@ -82,17 +86,31 @@ pub struct Created {
     pub cancel_on_disconnect: bool,
     /// Whether to delete the thread once the outcome has been sent.
     pub temporary: bool,
+    /// For a graph that keeps its own state, if the request stays. It has been listening from the start.
+    pub listener: Option<Listener>,
+}
+
+/// Who is there for a run's outcome.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Presence {
+    Nobody,
+    /// A person, through another request.
+    Watching,
+    /// The request itself, which waits.
+    Waiting,
+    /// The request itself, which streams.
+    Streaming,
 }
 
 impl RunBody {
-    /// `attended` says that this request itself waits for the outcome.
     pub async fn create(
         mut self,
         api: &Api,
         thread: Option<ThreadId>,
         headers: &HeaderMap,
-        attended: bool,
+        presence: Presence,
     ) -> Result<Created> {
+        let attended = matches!(presence, Presence::Waiting | Presence::Streaming);
         let open_dialect = thread.is_none() && self.assistant_id.is_none();
         let named = thread.or_else(|| self.thread_id.as_deref().map(canonical));
         let key = headers
@@ -116,17 +134,28 @@ impl RunBody {
             api.server.thread(&thread_id).await.map_err(|_| refusal)?;
         }
 
-        let mut run = self.into_run(api, open_dialect, creates).await?;
-        run.settings.attended = attended;
+        let mut run = self.into_run(api, &thread_id, open_dialect, creates).await?;
+        run.settings.attended = presence != Presence::Nobody;
         run.settings.trace = TraceHeaders::pick(
             headers.iter().filter_map(|(name, value)| Some((name.as_str(), value.to_str().ok()?))),
         );
         drop_stored_messages(api, &thread_id, &mut run).await?;
+        let listener = (attended && api.server.keeps_own_state(&run.graph_id)).then(|| {
+            let asked =
+                if presence == Presence::Streaming { &run.settings.stream_modes[..] } else { &[] };
+            api.server.listen(&thread_id, Modes::or_usual(asked))
+        });
         let run = api.server.create_run(&thread_id, run).await?;
-        Ok(Created { run, open_dialect, cancel_on_disconnect, temporary })
+        Ok(Created { run, open_dialect, cancel_on_disconnect, temporary, listener })
     }
 
-    async fn into_run(mut self, api: &Api, open_dialect: bool, creates: bool) -> Result<NewRun> {
+    async fn into_run(
+        mut self,
+        api: &Api,
+        thread_id: &ThreadId,
+        open_dialect: bool,
+        creates: bool,
+    ) -> Result<NewRun> {
         let options = [
             "interrupt_before",
             "interrupt_after",
@@ -136,18 +165,32 @@ impl RunBody {
             "feedback_keys",
         ];
         refuse_options(&self.rest, "", &options)?;
-        refuse_options(&self.config, "config.", &["recursion_limit"])?;
         let graph_id = match self.assistant_id.or(self.agent_id) {
             Some(id) => assistants::graph_for(api, id).await?,
             None if open_dialect && let [only] = &api.server.graph_ids()[..] => only.clone(),
             None => return Err(Refusal::invalid("`assistant_id` (or `agent_id`) is required")),
         };
 
-        let mut run = NewRun::new(graph_id, messages(self.messages.take(), self.input.take())?);
+        let takes_anything = api.server.keeps_own_state(&graph_id) && self.messages.is_none();
+        let input = match self.input.take() {
+            Some(input) if takes_anything => vec![whole(&input)],
+            input => messages(self.messages.take(), input)?,
+        };
+        let mut run = NewRun::new(graph_id, input);
         run.is_retry = self.retry;
         if let Some(mut command) = self.command {
             refuse_options(&command, "command.", &["update", "goto"])?;
             run.answer = command.remove("resume").filter(|resume| !resume.is_null()).map(answer);
+        }
+        // With no input, LangGraph goes on from where it was.
+        if takes_anything && run.messages.is_empty() && run.answer.is_none() {
+            match api.server.thread(thread_id).await?.question().filter(|it| it.is_pause()) {
+                Some(pause) => {
+                    run.answer =
+                        Some(Answer { question_id: Some(pause.id.clone()), value: true.into() })
+                }
+                None => run.is_retry = true,
+            }
         }
         let given = [!run.messages.is_empty(), run.answer.is_some(), run.is_retry];
         if given.iter().filter(|given| **given).count() != 1 {
@@ -168,6 +211,17 @@ impl RunBody {
         (settings.context, settings.metadata, settings.strategy) =
             (Arc::new(context), metadata, self.multitask_strategy);
         settings.stream_modes = Modes::names(&self.stream_mode)?;
+        if self.stream_subgraphs {
+            settings.stream_modes =
+                [Modes::or_usual(&settings.stream_modes), vec![SUBGRAPHS.into()]].concat();
+        }
+        let Tuning { recursion_limit, tags } =
+            Tuning::deserialize(&self.config).map_err(|error| {
+                Refusal::invalid(format!(
+                    "`config.recursion_limit` or `config.tags` is not valid: {error}"
+                ))
+            })?;
+        (settings.recursion_limit, settings.tags) = (recursion_limit.map(Into::into), tags);
         settings.webhook = self.webhook.map(|url| webhook(api, url)).transpose()?;
         settings.timeout = self.timeout_seconds.map(timeout).transpose()?;
         (run.id, run.max_tasks) = (self.run_id.map(Into::into), self.max_tasks);
@@ -175,6 +229,22 @@ impl RunBody {
         run.new_thread = creates.then(|| self.thread_metadata.unwrap_or_default());
         Ok(run)
     }
+}
+
+#[derive(Deserialize)]
+struct Tuning {
+    recursion_limit: Option<std::num::NonZeroU32>,
+    #[serde(default, deserialize_with = "or_default")]
+    tags: Vec<String>,
+}
+
+/// The message that carries any input, with text for a person to know it by.
+fn whole(input: &Value) -> Message {
+    let messages = &input["messages"];
+    let last = messages.as_array().and_then(|all| all.last()).unwrap_or(messages);
+    let text = Message::deserialize(last)
+        .map_or_else(|_| one_line(&input.to_string(), 2_000), |it| it.text().into());
+    Message::human(text).with_whole_input(input)
 }
 
 /// The input's keys other than `messages` go with the last message, as the task's structured input.
@@ -209,11 +279,10 @@ fn read_messages(messages: Value) -> Result<Vec<Message>> {
 
 /// An object whose one key looks like a question's id answers that question only.
 fn answer(resume: Value) -> Answer {
-    let is_id = |key: &str| key.len() == 32 && key.bytes().all(|byte| byte.is_ascii_hexdigit());
     match resume
         .as_object()
         .filter(|fields| fields.len() == 1)
-        .and_then(|fields| fields.iter().find(|(key, _)| is_id(key)))
+        .and_then(|fields| fields.iter().find(|(key, _)| Question::is_id(key)))
     {
         Some((id, value)) => Answer { question_id: Some(id.clone()), value: value.clone() },
         None => Answer { question_id: None, value: resume },

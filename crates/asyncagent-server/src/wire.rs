@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use asyncagent_asgi_local::{
-    Run, Server, ServerError, Strategy, Thread, ThreadStatus, assistant_id, langgraph_status,
+    Documents, Run, Server, ServerError, Strategy, Thread, ThreadStatus, assistant_id,
+    langgraph_status,
 };
 use asyncagent_core::{JsonMap, Message, Role, Status, ThreadId, Timestamp, Uuid};
 use axum::{
@@ -13,7 +14,7 @@ use axum::{
 };
 use futures::{Stream, StreamExt};
 use serde::{Serialize, Serializer, ser::SerializeMap};
-use serde_json::{Value, json};
+use serde_json::{Value, json, value::RawValue};
 
 use crate::error::{Refusal, Result};
 
@@ -78,7 +79,11 @@ impl Serialize for Full<'_> {
 pub struct Values {
     pub thread_id: ThreadId,
     pub messages: Vec<Message>,
-    pub state: JsonMap,
+    state: JsonMap,
+    /// What stands for both, where a graph keeps its own state.
+    own: Option<Box<RawValue>>,
+    /// The nodes that such a graph has stopped before.
+    pub next: Vec<String>,
 }
 
 impl Values {
@@ -88,49 +93,59 @@ impl Values {
         message_count: usize,
     ) -> Result<Self, ServerError> {
         let is_whole = message_count == thread.message_count;
-        Self::with_data_of(
-            thread.latest().filter(|_| is_whole).map(|run| &**run),
-            server,
-            thread,
-            message_count,
-        )
-        .await
-    }
-
-    async fn with_data_of(
-        run: Option<&Run>,
-        server: &Server,
-        thread: &Thread,
-        message_count: usize,
-    ) -> Result<Self, ServerError> {
-        let messages = server.messages(&thread.id, 0..message_count).await?;
-        let mut state = server.state(thread).await?;
-        if let Some(run) = run
-            && let Some(data) = server.data(run).await?
-        {
-            state.insert("structured_response".into(), data);
-        }
-        Ok(Self { thread_id: thread.id.clone(), messages, state })
+        let run = thread.latest().filter(|_| is_whole).map(|run| &**run);
+        Self::read(server, (thread, run), message_count, false).await
     }
 
     /// As a run that has ended left them, with its question.
     pub async fn after(server: &Server, thread: &Thread, run: &Run) -> Result<Self> {
         let count = run.messages.as_ref().map_or(thread.message_count, |messages| messages.end);
-        let mut values = Self::with_data_of(Some(run), server, thread, count).await?;
-        values.state.extend(
-            run.open_question()
-                .map(|question| ("__interrupt__".into(), json!([question.for_langchain()]))),
-        );
-        Ok(values)
+        Ok(Self::read(server, (thread, Some(run)), count, true).await?)
+    }
+
+    async fn read(
+        server: &Server,
+        (thread, run): (&Thread, Option<&Run>),
+        message_count: usize,
+        is_outcome: bool,
+    ) -> Result<Self, ServerError> {
+        let asked = run.and_then(Run::open_question).filter(|_| is_outcome);
+        let asked = asked.map(|question| ("__interrupt__", json!(question.for_langchain())));
+        let (thread_id, mut state) = (thread.id.clone(), server.state(thread).await?);
+        if let Some(documents) = Documents::read(&state) {
+            let (own, next) = (Some(documents.values(is_outcome, asked)?), documents.next());
+            return Ok(Self { thread_id, messages: Vec::new(), state: JsonMap::new(), own, next });
+        }
+        if let Some(run) = run
+            && let Some(data) = server.data(run).await?
+        {
+            state.insert("structured_response".into(), data);
+        }
+        state.extend(asked.map(|(key, value)| (key.into(), value)));
+        let messages = server.messages(&thread.id, 0..message_count).await?;
+        Ok(Self { thread_id, messages, state, own: None, next: Vec::new() })
+    }
+
+    pub fn is_own(&self) -> bool {
+        self.own.is_some()
+    }
+
+    pub fn beside_messages(&self) -> Value {
+        self.own
+            .as_ref()
+            .map_or_else(|| json!(self.state), |own| serde_json::to_value(own).unwrap_or_default())
     }
 
     fn is_empty(&self) -> bool {
-        self.messages.is_empty() && self.state.is_empty()
+        self.messages.is_empty() && self.state.is_empty() && self.own.is_none()
     }
 }
 
 impl Serialize for Values {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        if let Some(own) = &self.own {
+            return own.serialize(serializer);
+        }
         let mut map = serializer.serialize_map(None)?;
         if !self.is_empty() {
             let full = |(position, message)| Full { thread_id: &self.thread_id, position, message };
@@ -146,7 +161,14 @@ impl Serialize for Values {
 
 pub fn error(run: &Run) -> Option<Value> {
     let kind = if run.status == Status::Timeout { "TimeoutError" } else { "Error" };
-    run.error.as_ref().map(|message| json!({"error": kind, "message": message}))
+    let text = run.error.as_deref()?;
+    // That is how a Python exception is stored.
+    let is_class = |name: &str| {
+        (name.ends_with("Error") || name.ends_with("Exception")) && !name.contains(' ')
+    };
+    let (kind, message) =
+        text.split_once(": ").filter(|(name, _)| is_class(name)).unwrap_or((kind, text));
+    Some(json!({"error": kind, "message": message}))
 }
 
 #[derive(Serialize)]
@@ -178,7 +200,7 @@ impl ThreadJson {
             error: latest.and_then(|run| error(run)),
             interrupts: latest
                 .zip(thread.question())
-                .map(|(run, question)| (run.id.to_string(), json!([question.for_langchain()])))
+                .map(|(run, question)| (run.id.to_string(), json!(question.for_langchain())))
                 .into_iter()
                 .collect(),
         }

@@ -18,7 +18,7 @@ use crate::{
 
 #[derive(clap::Args)]
 pub struct Source {
-    /// The configuration. [default: asyncagent.toml]
+    /// The configuration, or a langgraph.json. [default: asyncagent.toml]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     /// Where threads are kept. [default: SQLite, under .asyncagent/ beside the configuration]

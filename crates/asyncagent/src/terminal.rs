@@ -57,16 +57,19 @@ pub fn divert_log(to: Option<Divert>) {
     }
 }
 
+pub fn log(line: &str) {
+    match DIVERTED.try_lock().as_deref_mut() {
+        Ok(Some(print)) => print(line),
+        _ => warn(line),
+    }
+}
+
 /// Takes one log line.
 pub struct Log;
 
 impl Write for Log {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        let text = String::from_utf8_lossy(line);
-        match DIVERTED.try_lock().as_deref_mut() {
-            Ok(Some(print)) => print(text.trim_end()),
-            _ => warn(text.trim_end()),
-        }
+        log(String::from_utf8_lossy(line).trim_end());
         Ok(line.len())
     }
 

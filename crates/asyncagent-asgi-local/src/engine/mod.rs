@@ -34,6 +34,7 @@ use tokio_util::sync::CancellationToken;
 use self::{causes::Causes, committer::Request, events::Events, hosted::Hosted, worker::Worker};
 use crate::{
     Run, ServerError,
+    live::Stages,
     store::{Owner, Store, StoreError},
 };
 
@@ -57,6 +58,7 @@ pub struct Engine {
     /// The same for a store that commits at once.
     pub writing: Mutex<()>,
     pub events: Arc<Events>,
+    pub stages: Arc<Stages>,
     pub requests: mpsc::UnboundedSender<Request>,
     pub dispatch: Arc<Notify>,
     pub suspects: Arc<Notify>,

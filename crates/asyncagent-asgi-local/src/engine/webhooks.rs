@@ -15,7 +15,10 @@ use tokio::{
 };
 
 use super::{Engine, outlast_store};
-use crate::{Run, ServerError, assistant_id, langgraph_status, open_files, store::Delivery};
+use crate::{
+    Documents, Run, ServerError, assistant_id, langgraph_status, open_files,
+    store::{Delivery, StateQuery},
+};
 
 /// How many calls may be under way at once.
 const IN_FLIGHT: usize = 1024;
@@ -119,10 +122,15 @@ async fn attempt(
 /// The fields of LangGraph's payload, without the run's context, which may hold secrets.
 async fn payload(engine: &Engine, id: &str, run: &Run) -> Result<Value, ServerError> {
     let end = run.messages.as_ref().map_or(0, |messages| messages.end);
-    let mut values = json!({"messages": engine.store.messages(&run.thread_id, 0..end).await?});
-    if let Some(question) = &run.question {
-        values["__interrupt__"] = json!([question]);
-    }
+    let asked = run.question.as_ref().map(|question| ("__interrupt__", json!([question])));
+    let own = Documents::read(&engine.store.state(&run.thread_id, StateQuery::Unshelved).await?);
+    let values = match own {
+        Some(own) => serde_json::from_str(own.values(true, asked)?.get()).unwrap_or_default(),
+        None => {
+            let messages = json!(engine.store.messages(&run.thread_id, 0..end).await?);
+            Value::from_iter([("messages", messages)].into_iter().chain(asked))
+        }
+    };
     Ok(json!({
         "webhook_id": id,
         "run_id": run.id,

@@ -108,7 +108,7 @@ pub fn decide(id: &ThreadId, facts: Facts, op: Op, now: Timestamp) -> Result<Cha
             question.into_iter().for_each(|question| edit.pause(Arc::unwrap_or_clone(question)));
         }
         Op::Append { step } if step.messages.is_empty() && step.standby.is_none() => {
-            edit.set_state(step.state)
+            edit.set_state(step.state, step.removed_state)
         }
         Op::Append { .. } if thread.need().is_some() => return Err(ServerError::Busy),
         Op::Append { step } => edit.save(step),

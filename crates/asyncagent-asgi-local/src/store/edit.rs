@@ -269,9 +269,10 @@ impl Edit {
         });
     }
 
-    pub fn set_state(&mut self, state: Vec<StateWrite>) {
+    pub fn set_state(&mut self, state: Vec<StateWrite>, removed: Vec<(String, String)>) {
         self.thread.has_state |= !state.is_empty();
         self.change.state.extend(state);
+        self.change.removed_state.extend(removed);
     }
 
     pub fn save(&mut self, step: Step) {
@@ -284,7 +285,7 @@ impl Edit {
         let irreversible = has_effects || step.standby == Some(true);
         let (usage, first) = (Usage::of(&step.messages), self.change.messages.len());
         self.append(step.messages);
-        self.set_state(step.state);
+        self.set_state(step.state, step.removed_state);
         self.thread.standby = step.standby.unwrap_or(self.thread.standby);
         self.thread.usage += step.usage_elsewhere;
         self.keep_output(step.data, step.files);
@@ -578,5 +579,6 @@ fn keep_settings(settings: &mut RunSettings, before: &RunSettings) {
         settings.context = before.context.clone();
     }
     settings.timeout = settings.timeout.or(before.timeout);
+    settings.recursion_limit = settings.recursion_limit.or(before.recursion_limit);
     settings.webhook = settings.webhook.take().or_else(|| before.webhook.clone());
 }

@@ -94,6 +94,9 @@ impl Entry {
         for write in &change.state {
             self.state.get_or_insert_default().write(write.clone());
         }
+        for name in &change.removed_state {
+            self.state.get_or_insert_default().remove(name);
+        }
         for (position, letter) in &change.inbox {
             self.inbox.truncate(*position);
             self.inbox.push(letter.clone());

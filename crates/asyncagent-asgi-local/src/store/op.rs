@@ -190,6 +190,8 @@ pub struct Change {
     pub blobs: Vec<(String, Arc<[u8]>)>,
     /// State to set.
     pub state: Vec<StateWrite>,
+    /// Entries of the state to remove, each with its key. None of them is in `state`.
+    pub removed_state: Vec<(String, String)>,
     /// The thread's [`tags`](super::tags), in place of any that it had. `None` leaves them.
     pub tags: Option<Vec<i64>>,
     /// Runs to insert or replace, each once.

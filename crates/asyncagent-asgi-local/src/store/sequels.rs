@@ -4,6 +4,8 @@ use std::sync::Arc;
 
 use asyncagent_core::{Question, Status, Usage};
 
+use serde_json::json;
+
 use super::edit::Edit;
 use crate::{Answer, Letter, Run, ServerError, run::Sequel, steering::mark_as_steer};
 
@@ -18,10 +20,15 @@ fn go_on_from(before: &Run, run: &mut Run, sequel: Sequel) {
 
 impl Edit {
     pub(super) fn answer(&mut self, run: &mut Run, answer: Answer) -> Result<(), ServerError> {
-        let meant = |open: &&Question| answer.question_id.as_ref().is_none_or(|id| *id == open.id);
+        let meant =
+            |open: &&Question| answer.question_id.as_ref().is_none_or(|id| open.is_named(id));
         let asker = self.thread.latest().cloned().ok_or(ServerError::NoQuestion)?;
         let question = asker.open_question().filter(meant).ok_or(ServerError::NoQuestion)?;
-        let value = question.accept(answer.value).map_err(ServerError::BadAnswer)?;
+        let value = match answer.question_id.filter(|id| *id != question.id) {
+            Some(part) => json!({part: answer.value}),
+            None => answer.value,
+        };
+        let value = question.accept(value).map_err(ServerError::BadAnswer)?;
         go_on_from(&asker, run, Sequel::Answer);
         let earlier =
             run.inline_answers.drain(..).map(|(asked, value)| Letter::answer(&asked, value));

@@ -24,12 +24,19 @@ pub fn insert(state: &mut JsonMap, key: &str, entry: &str, value: Value) {
 }
 
 impl State {
+    pub fn remove(&mut self, name: &Pair) {
+        self.unshelved.remove(name);
+        if let Some((Shelf { label, place }, _)) = self.shelved.remove(name) {
+            self.shelves
+                .entry((name.0.clone(), label))
+                .or_default()
+                .remove(&(place, name.1.clone()));
+        }
+    }
+
     pub fn write(&mut self, StateWrite { key, entry, value, shelf }: StateWrite) {
         let name = (key.clone(), entry.clone());
-        self.unshelved.remove(&name);
-        if let Some((Shelf { label, place }, _)) = self.shelved.remove(&name) {
-            self.shelves.entry((key.clone(), label)).or_default().remove(&(place, entry.clone()));
-        }
+        self.remove(&name);
         let Some(shelf) = shelf else { return drop(self.unshelved.insert(name, value)) };
         self.shelves.entry((key, shelf.label.clone())).or_default().insert((shelf.place, entry));
         self.shelved.insert(name, (shelf, value));

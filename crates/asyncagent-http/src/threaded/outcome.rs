@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use asyncagent_core::{ClientError, Observation, Status, TaskRef};
+use asyncagent_core::{ClientError, File, Observation, Status, TaskRef};
 use serde_json::Value;
 
 use super::{Dialect, Threaded, run::WireRun};
@@ -56,7 +56,7 @@ impl<D: Dialect> Threaded<D> {
         earlier
             .truncate(earlier.iter().position(|other| other.id == run.id).unwrap_or(earlier.len()));
         let values = self.values_after(task, &run, &earlier).await?;
-        let bytes = files::bytes(&values["files"][name]);
+        let bytes = File::bytes_in_state(&values["files"][name]);
         bytes.map(Arc::from).ok_or_else(|| ClientError::NotFound(format!("the file `{name}`")))
     }
 

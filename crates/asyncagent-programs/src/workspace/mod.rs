@@ -118,6 +118,10 @@ impl<G: Graph> Graph for InWorktree<G> {
         self.graph.history_from(thread, state)
     }
 
+    fn keeps_own_state(&self) -> bool {
+        self.graph.keeps_own_state()
+    }
+
     fn takes_steers(&self) -> bool {
         self.graph.takes_steers()
     }

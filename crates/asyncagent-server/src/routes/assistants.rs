@@ -1,6 +1,6 @@
 //! Each graph is one assistant, or in the open specification one agent.
 
-use asyncagent_asgi_local::assistant_id;
+use asyncagent_asgi_local::{Aspect, assistant_id};
 use asyncagent_core::{JsonMap, Timestamp, Uuid};
 use axum::{Json, extract::State};
 use serde::Deserialize;
@@ -10,7 +10,7 @@ use crate::{
     Api,
     api::App,
     error::{Refusal, Result},
-    extract::{Body, Ids, or_default, page_size},
+    extract::{Body, Ids, Query, or_default, page_size},
     wire::Time,
 };
 
@@ -48,10 +48,36 @@ pub async fn get(State(app): State<App>, ids: Ids) -> Result<Json<Value>> {
 }
 
 pub async fn schemas(State(app): State<App>, ids: Ids) -> Result<Json<Value>> {
-    let schema = json!({"type": "object", "properties": {"messages": {"type": "array", "items": {"type": "object"}}}});
-    Ok(Json(
-        json!({"agent_id": named(&app, ids).await?, "input_schema": schema, "output_schema": schema}),
-    ))
+    let graph = named(&app, ids).await?;
+    let plain = json!({"type": "object", "properties": {"messages": {"type": "array", "items": {"type": "object"}}}});
+    let own = app.server.describe(&graph, Aspect::Schemas).await?;
+    let mut schemas = own.unwrap_or_else(|| json!({"input_schema": plain, "output_schema": plain}));
+    (schemas["agent_id"], schemas["graph_id"]) = (json!(graph), json!(graph));
+    schemas["state_schema"] = schemas["output_schema"].clone();
+    Ok(Json(schemas))
+}
+
+#[derive(Deserialize)]
+pub struct Depth {
+    xray: Option<String>,
+}
+
+pub async fn drawing(
+    State(app): State<App>,
+    ids: Ids,
+    Query(Depth { xray }): Query<Depth>,
+) -> Result<Json<Value>> {
+    let depth = xray.map_or(0, |it| {
+        it.parse().unwrap_or(if it.eq_ignore_ascii_case("true") { 100 } else { 0 })
+    });
+    let own = app.server.describe(&named(&app, ids).await?, Aspect::Drawing(depth)).await?;
+    let nodes = ["__start__", "model", "__end__"];
+    Ok(Json(own.unwrap_or_else(|| {
+        json!({
+            "nodes": nodes.map(|id| json!({"id": id, "type": "runnable", "data": {"name": id}})),
+            "edges": Vec::from_iter(nodes.windows(2).map(|pair| json!({"source": pair[0], "target": pair[1]}))),
+        })
+    })))
 }
 
 #[derive(Deserialize)]

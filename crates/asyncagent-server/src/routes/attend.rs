@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use asyncagent_asgi_local::{Run, Server};
+use asyncagent_asgi_local::{Listener, Run, Server};
 use asyncagent_core::{RunId, ThreadId};
 use axum::{body, extract::State, http::HeaderMap, response::Response};
 use futures::StreamExt;
@@ -15,7 +15,7 @@ use crate::{
     api::App,
     error::{Refusal, Result},
     extract::{Body, Ids, Query, flag},
-    run_body::{Created, RunBody},
+    run_body::{Created, Presence, RunBody},
     stream::{self, HEARTBEAT, Mark, Modes},
     wire::{self, RunJson, Values, json_body, to_json},
 };
@@ -66,24 +66,42 @@ impl Drop for Attendance {
     }
 }
 
-async fn outcome(attendance: Attendance, open_dialect: bool) -> Result<Vec<u8>> {
+async fn outcome(
+    attendance: Attendance,
+    listener: Option<Listener>,
+    open_dialect: bool,
+) -> Result<Vec<u8>> {
     let Attendance { server, thread_id, run_id, .. } = &attendance;
     let (thread, run) = server.join_thread(thread_id, run_id).await?;
     if let Some(error) = wire::error(&run).filter(|_| !open_dialect) {
         return Ok(to_json(&json!({"__error__": error})));
+    }
+    // The thread's own values may be those of a later run by now.
+    let heard =
+        listener.iter().flat_map(|it| std::iter::from_fn(|| it.take(&run).ok().flatten())).last();
+    if let Some(last) =
+        heard.filter(|it| it.attempt == run.attempt && run.question.is_none() && !open_dialect)
+    {
+        return Ok(last.data.get().into());
     }
     let values = Values::after(server, &thread, &run).await?;
     if !open_dialect {
         return Ok(to_json(&values));
     }
     let messages: Vec<_> = values.messages.iter().map(|message| message.with_role_key()).collect();
-    Ok(to_json(&json!({"run": RunJson::open(&run), "values": values.state, "messages": messages})))
+    Ok(to_json(
+        &json!({"run": RunJson::open(&run), "values": values.beside_messages(), "messages": messages}),
+    ))
 }
 
 /// A quick run gets a plain reply. A slow one gets newlines first, which keep proxies patient.
-async fn wait(attendance: Attendance, open_dialect: bool) -> Result<Response> {
+async fn wait(
+    attendance: Attendance,
+    listener: Option<Listener>,
+    open_dialect: bool,
+) -> Result<Response> {
     let (thread_id, run_id) = (attendance.thread_id.clone(), attendance.run_id.clone());
-    let mut done = Box::pin(outcome(attendance, open_dialect));
+    let mut done = Box::pin(outcome(attendance, listener, open_dialect));
     let body = match timeout(HEARTBEAT / 5, &mut done).await {
         Ok(reply) => body::Body::from(reply?),
         Err(_) => body::Body::from_stream(async_stream::stream! {
@@ -99,7 +117,12 @@ async fn wait(attendance: Attendance, open_dialect: bool) -> Result<Response> {
     Ok(locate(json_body(body), (&thread_id, &run_id), (!open_dialect).then_some("join")))
 }
 
-fn follow(attendance: Attendance, run: &Arc<Run>, modes: Modes, sent: Mark) -> Response {
+fn follow(
+    attendance: Attendance,
+    run: &Arc<Run>,
+    modes: (Modes, Option<Listener>),
+    sent: Mark,
+) -> Response {
     let events = stream::events(attendance.server.clone(), run.clone(), modes, sent);
     // The closure owns it, so it lasts as long as the stream does.
     let events = events.inspect(move |_| {
@@ -114,8 +137,10 @@ pub async fn create_and_wait(
     headers: HeaderMap,
     Body(body): Body<RunBody>,
 ) -> Result<Response> {
-    let created = body.create(&app, ids.has_thread().then(|| ids.thread()), &headers, true).await?;
-    wait(Attendance::of(&app, &created), created.open_dialect).await
+    let created = body
+        .create(&app, ids.has_thread().then(|| ids.thread()), &headers, Presence::Waiting)
+        .await?;
+    wait(Attendance::of(&app, &created), created.listener, created.open_dialect).await
 }
 
 pub async fn create_and_stream(
@@ -124,11 +149,13 @@ pub async fn create_and_stream(
     headers: HeaderMap,
     Body(body): Body<RunBody>,
 ) -> Result<Response> {
-    let created = body.create(&app, ids.has_thread().then(|| ids.thread()), &headers, true).await?;
+    let created = body
+        .create(&app, ids.has_thread().then(|| ids.thread()), &headers, Presence::Streaming)
+        .await?;
     Ok(follow(
         Attendance::of(&app, &created),
         &created.run,
-        Modes::new(&created.run.settings.stream_modes),
+        (Modes::new(&created.run.settings.stream_modes), created.listener),
         Mark::default(),
     ))
 }
@@ -156,7 +183,7 @@ pub async fn join(
     ids: Ids,
     Query(query): Query<Rejoin>,
 ) -> Result<Response> {
-    wait(query.attend(&app, place(&app, &ids).await?), !ids.has_thread()).await
+    wait(query.attend(&app, place(&app, &ids).await?), None, !ids.has_thread()).await
 }
 
 pub async fn rejoin(
@@ -178,7 +205,9 @@ pub async fn rejoin(
         .transpose()?;
 
     let run = named(&app, &ids).await?;
-    let modes = Modes::new(asked.as_ref().unwrap_or(&run.settings.stream_modes));
+    let names = asked.as_ref().unwrap_or(&run.settings.stream_modes);
+    let listen = || app.server.listen(&run.thread_id, Modes::or_usual(names));
+    let modes = (Modes::new(names), app.server.keeps_own_state(&run.graph_id).then(listen));
     let sent = last_id.unwrap_or_else(|| Mark::now(&run));
     Ok(follow(query.attend(&app, (run.thread_id.clone(), run.id.clone())), &run, modes, sent))
 }

@@ -3,6 +3,7 @@
 
 pub mod assistants;
 mod attend;
+mod commands;
 mod overview;
 mod runs;
 mod state;
@@ -16,7 +17,7 @@ use axum::{
     extract::State,
     http::{StatusCode, header},
     response::IntoResponse,
-    routing::{get, post},
+    routing::{any, get, post},
 };
 use serde_json::{Value, json};
 use tokio::time::timeout;
@@ -30,6 +31,8 @@ pub fn all() -> Router<App> {
         .route("/info", get(info))
         .route("/assistants/search", post(assistants::search))
         .route("/assistants/{graph}", get(assistants::get))
+        .route("/assistants/{graph}/graph", get(assistants::drawing))
+        .route("/assistants/{graph}/schemas", get(assistants::schemas))
         .route("/agents/search", post(assistants::search))
         .route("/agents/{graph}", get(assistants::get))
         .route("/agents/{graph}/schemas", get(assistants::schemas))
@@ -41,7 +44,17 @@ pub fn all() -> Router<App> {
             "/threads/{thread_id}",
             get(threads::get).patch(threads::patch).delete(threads::delete),
         )
-        .route("/threads/{thread_id}/state", get(state::get))
+        .route(
+            "/threads/{thread_id}/state",
+            get(state::get)
+                .post(async || Refusal::lacking("changing a thread's state from outside")),
+        )
+        .route("/threads/{thread_id}/state/checkpoint", post(state::at))
+        .route("/threads/{thread_id}/state/{checkpoint_id}", get(state::at))
+        .route("/threads/{thread_id}/commands", post(commands::command))
+        .route("/threads/{thread_id}/stream/events", post(commands::events))
+        .route("/assistants", post(async || Refusal::lacking("creating assistants")))
+        .route("/store/{*rest}", any(async || Refusal::lacking("the key-value store")))
         .route("/threads/{thread_id}/history", get(state::history_by_query).post(state::history))
         .route("/threads/{thread_id}/runs", get(runs::list).post(runs::create))
         .route("/threads/{thread_id}/runs/{run_id}/join", get(attend::join))
@@ -58,6 +71,8 @@ pub fn all() -> Router<App> {
         .route("/tasks/{thread_id}/cancel", post(tasks::cancel));
     for runs in ["/threads/{thread_id}/runs", "/runs"] {
         router = router
+            .route(&format!("{runs}/crons"), any(async || Refusal::lacking("crons")))
+            .route(&format!("{runs}/crons/{{*rest}}"), any(async || Refusal::lacking("crons")))
             .route(&format!("{runs}/wait"), post(attend::create_and_wait))
             .route(&format!("{runs}/stream"), post(attend::create_and_stream))
             .route(&format!("{runs}/{{run_id}}"), get(runs::get).delete(runs::delete))

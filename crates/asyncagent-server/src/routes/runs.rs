@@ -18,7 +18,7 @@ use crate::{
     api::App,
     error::{Refusal, Result},
     extract::{Body, Ids, Query, canonical, flag, or_default, page_size},
-    run_body::RunBody,
+    run_body::{Presence, RunBody},
     wire::{RunJson, json_list, open_status, to_json},
 };
 
@@ -53,8 +53,9 @@ pub async fn create(
     headers: HeaderMap,
     Body(body): Body<RunBody>,
 ) -> Result<Response> {
-    let created =
-        body.create(&app, ids.has_thread().then(|| ids.thread()), &headers, false).await?;
+    let created = body
+        .create(&app, ids.has_thread().then(|| ids.thread()), &headers, Presence::Nobody)
+        .await?;
     let run = &created.run;
     let mut json = if created.open_dialect { RunJson::open(run) } else { RunJson::langgraph(run) };
     // Clients expect the status at acceptance, though a run here starts in the same write.

@@ -4,16 +4,16 @@ use std::{pin::pin, sync::Arc};
 
 use asyncagent_asgi_local::{Run, RunQuery, ServerError, Thread};
 use asyncagent_core::{JsonMap, Question, Status, Uuid};
-use axum::{Json, extract::State, response::Response};
+use axum::{extract::State, response::Response};
 use futures::TryStreamExt;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::{
     api::App,
     error::{Refusal, Result},
-    extract::{Body, Ids, Query, page_size, refuse_options},
-    wire::{Time, Values, json_list, to_json},
+    extract::{Body, Ids, Query, or_default, page_size, refuse_options},
+    wire::{Time, Values, json_body, json_list, to_json},
 };
 
 /// The bits that make a count a well-formed UUID.
@@ -38,22 +38,36 @@ fn count_of(before: &Value) -> Result<usize> {
         .filter(|(high, _)| *high == VERSION_BITS.0);
     halves
         .map(|(_, low)| (low & !VERSION_BITS.1) as usize)
-        .ok_or_else(|| Refusal::invalid("`before` is not a checkpoint of this thread"))
+        .ok_or_else(|| Refusal::invalid("that is not a checkpoint of this thread"))
 }
 
-/// The state with these values, which `run` wrote the last of.
-fn snapshot(thread: &Thread, run: Option<&Arc<Run>>, values: &Values) -> Value {
-    let count = values.messages.len();
+#[derive(Serialize)]
+struct Snapshot<'a> {
+    values: &'a Values,
+    #[serde(flatten)]
+    rest: Value,
+}
+
+/// The state after this many messages, which `run` wrote the last of.
+fn snapshot(thread: &Thread, run: Option<&Arc<Run>>, values: &Values, count: usize) -> Vec<u8> {
     let is_latest = count == thread.message_count;
-    let open = run.filter(|run| is_latest && run.status != Status::Success);
-    let interrupts =
-        Vec::from_iter(thread.question().filter(|_| is_latest).map(Question::for_langchain));
-    let task = |run: &Arc<Run>| json!({"id": run.id, "name": "model", "path": [], "error": run.error, "interrupts": interrupts, "checkpoint": null, "state": null, "result": null});
+    let asked = thread.question().filter(|_| is_latest);
+    let interrupts = asked.map(Question::for_langchain).unwrap_or_default();
+    // A client keeps listening only while there is a next node.
+    let next = match run.filter(|_| is_latest).map(|run| &run.status) {
+        Some(Status::Success) if thread.standby => vec!["notices".into()],
+        None | Some(Status::Success) => Vec::new(),
+        Some(_) if values.next.is_empty() => vec!["model".into()],
+        Some(_) => values.next.clone(),
+    };
+    let task = |(place, (name, run)): (usize, (&String, &Arc<Run>))| {
+        let interrupts = if place == 0 { &interrupts[..] } else { &[] };
+        json!({"id": run.id, "name": name, "path": [], "error": run.error, "interrupts": interrupts, "checkpoint": null, "state": null, "result": null})
+    };
     let (own, parent) = (checkpoint(thread, count), checkpoint(thread, count.saturating_sub(1)));
-    json!({
-        "values": values,
-        "next": Vec::from_iter(open.map(|_| "model")),
-        "tasks": Vec::from_iter(open.map(task)),
+    let rest = json!({
+        "next": next,
+        "tasks": Vec::from_iter(next.iter().zip(run.into_iter().cycle()).enumerate().map(task)),
         "interrupts": interrupts,
         "metadata": run.map(|run| json!({"run_id": run.id, "thread_id": thread.id, "graph_id": run.graph_id, "source": "loop", "step": count})),
         "created_at": run.map(|run| Time(run.updated_at)),
@@ -61,13 +75,37 @@ fn snapshot(thread: &Thread, run: Option<&Arc<Run>>, values: &Values) -> Value {
         "parent_checkpoint_id": parent["checkpoint_id"],
         "checkpoint": own,
         "parent_checkpoint": parent,
-    })
+    });
+    to_json(&Snapshot { values, rest })
 }
 
-pub async fn get(State(app): State<App>, ids: Ids) -> Result<Json<Value>> {
+pub async fn get(app: State<App>, ids: Ids) -> Result<Response> {
+    at(app, ids, Body(At::default())).await
+}
+
+#[derive(Default, Deserialize)]
+pub struct At {
+    #[serde(default, deserialize_with = "or_default")]
+    checkpoint: JsonMap,
+}
+
+pub async fn at(
+    State(app): State<App>,
+    ids: Ids,
+    Body(At { checkpoint }): Body<At>,
+) -> Result<Response> {
     let thread = app.server.thread(&ids.thread()).await?;
-    let values = Values::load(&app.server, &thread, thread.message_count).await?;
-    Ok(Json(snapshot(&thread, thread.latest(), &values)))
+    if checkpoint.get("checkpoint_ns").and_then(Value::as_str).is_some_and(|it| !it.is_empty()) {
+        return Err(Refusal::unsupported("checkpoint_ns"));
+    }
+    let named = ids.checkpoint_id.map(Value::from).or(checkpoint.get("checkpoint_id").cloned());
+    let count = named.filter(|id| !id.is_null()).as_ref().map(count_of).transpose()?;
+    let count = count.map_or(thread.message_count, |count| count.min(thread.message_count));
+    let values = Values::load(&app.server, &thread, count).await?;
+    if values.is_own() && count < thread.message_count {
+        return Err(Refusal::invalid("only the latest checkpoint of this graph is kept"));
+    }
+    Ok(json_body(snapshot(&thread, thread.latest(), &values, count).into()))
 }
 
 #[derive(Deserialize)]
@@ -100,7 +138,9 @@ pub async fn history(
     let newest = before
         .map_or(thread.message_count, |before| before.saturating_sub(1).min(thread.message_count));
     let mut values = Values::load(&app.server, &thread, newest).await?;
-    let counts = (1..=newest).rev().take(page_size(query.limit, 1)?);
+    // Only the latest state of a graph that keeps its own is there.
+    let oldest = if values.is_own() { thread.message_count } else { 1 };
+    let counts = (oldest..=newest).rev().take(page_size(query.limit, 1)?);
     let runs = app.server.find_runs(&RunQuery::on(&thread.id)).await?.read();
     Ok(json_list::<ServerError>(async_stream::try_stream! {
         let (mut runs, mut wrote) = (pin!(runs), None::<Arc<Run>>);
@@ -112,7 +152,7 @@ pub async fn history(
                 wrote = Some(earlier);
             }
             let run = thread.latest().filter(|_| count == thread.message_count);
-            yield to_json(&snapshot(&thread, run.or(wrote.as_ref().filter(|run| began_before(run))), &values));
+            yield snapshot(&thread, run.or(wrote.as_ref().filter(|run| began_before(run))), &values, count);
         }
     }))
 }

@@ -136,7 +136,8 @@ pub async fn search(State(app): State<App>, Body(mut body): Body<Search>) -> Res
                 return Ok(to_json(&ThreadJson::listed(&app.server, &thread).await?));
             };
             let mut row = match select.iter().any(|field| field == "values") {
-                true => json!(ThreadJson::listed(&app.server, &thread).await?),
+                true => serde_json::to_value(ThreadJson::listed(&app.server, &thread).await?)
+                    .unwrap_or_default(),
                 false => json!(ThreadJson::without_values(&thread)),
             };
             Ok(to_json(

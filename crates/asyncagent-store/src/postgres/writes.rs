@@ -49,6 +49,7 @@ pub struct Writes {
     messages: BTreeMap<(Key, i64), String>,
     runs: BTreeMap<(Key, i64), (i64, Arc<Run>, Columns)>,
     state: BTreeMap<(Key, Key), Entry>,
+    removed_state: Vec<(Key, Key)>,
     inbox: BTreeMap<(Key, i64), String>,
     blobs: BTreeMap<(Key, String), Arc<[u8]>>,
     spent_parts: Vec<(Key, String)>,
@@ -112,6 +113,11 @@ impl Writes {
                 (to_string(&(&write.key, &write.entry, &write.value))?, shelf.unzip());
             self.state
                 .insert((thread.clone(), slot(&write.key, &write.entry)), (entry, shelf, place));
+        }
+        for (key, entry) in &change.removed_state {
+            let place = (thread.clone(), slot(key, entry));
+            self.state.remove(&place);
+            self.removed_state.push(place);
         }
         for (run, columns) in change.runs.iter().zip(rows.runs) {
             self.runs.insert((thread.clone(), run.number as i64), (place, run.clone(), columns));
@@ -177,6 +183,15 @@ impl Writes {
         query(client, sql, &[&threads, &tags]).await.map(drop)
     }
 
+    async fn remove_state(&self, client: &Object) -> Result<()> {
+        if self.removed_state.is_empty() {
+            return Ok(());
+        }
+        let (threads, slots): (Vec<_>, Vec<_>) = self.removed_state.iter().cloned().unzip();
+        let sql = "DELETE FROM asyncagent_state USING unnest($1::bytea[], $2::bytea[]) AS gone (t, s) WHERE thread = t AND slot = s";
+        query(client, sql, &[&threads, &slots]).await.map(drop)
+    }
+
     /// Few changes have any of these, and each may be large.
     async fn store_blobs_and_letters(&self, client: &Object) -> Result<()> {
         for (thread, name) in &self.spent_parts {
@@ -224,6 +239,7 @@ impl Writes {
         }
         let deleted_runs = self.delete(client).await?;
         self.store_tags(client).await?;
+        self.remove_state(client).await?;
         self.store_blobs_and_letters(client).await?;
         fn column<'a, T>(writes: &'a Writes, read: impl Fn(i64, &'a Thread) -> T) -> Vec<T> {
             writes.threads.values().map(|(place, thread, _)| read(*place, thread)).collect()

@@ -261,6 +261,10 @@ fn write(db: &Connection, n: i64, change: &Change, rows: &Rows) -> Result<()> {
             params![n, write.key, write.entry, to_string(&write.value)?, label, place],
         )?;
     }
+    for (key, entry) in &change.removed_state {
+        let sql = "DELETE FROM state WHERE thread = ? AND key = ? AND entry = ?";
+        execute(db, sql, params![n, key, entry])?;
+    }
     for (run, (json, parts)) in change.runs.iter().zip(&rows.runs) {
         let sql = "INSERT INTO runs VALUES (?1, ?2, ?3, ?4, ?5) ON CONFLICT DO UPDATE SET run = ?3, parts = ?4";
         let key = key(n, run.number.try_into()?)?;

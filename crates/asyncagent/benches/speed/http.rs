@@ -6,14 +6,14 @@ use std::{
 };
 
 use futures::future::join_all;
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::time::sleep;
 
 use crate::{
     connection::{Connection, saying},
     median,
-    process::{Process, new_database, project},
-    row, table, text, timed,
+    process::{Process, interop, new_database, project},
+    prose, row, table, text, timed,
 };
 
 /// Tasks a second, and the median time of one.
@@ -75,6 +75,8 @@ enum Server {
     Postgres,
     Aegra,
     Langgraph,
+    /// Ours on SQLite, with the peers' own graph.
+    Python,
 }
 
 struct Figures {
@@ -116,6 +118,7 @@ impl Server {
             Self::Sqlite => "asyncagent on SQLite",
             Self::Postgres => "asyncagent on PostgreSQL",
             Self::Aegra => "Aegra",
+            Self::Python => "asyncagent on SQLite",
             Self::Langgraph => "`langgraph dev`",
         }
     }
@@ -125,6 +128,7 @@ impl Server {
         match self {
             Self::Aegra => &[(1, 4), (1, 16), (2, 8), (2, 32)],
             Self::Langgraph => &[(50, 200), (100, 200), (100, 300), (200, 400)],
+            Self::Python => &[(0, 32), (0, 128)],
             _ => &[(0, 64), (0, 256), (0, 512)],
         }
     }
@@ -134,6 +138,7 @@ impl Server {
             Self::Memory => Process::ours(folder, "memory").await,
             Self::Sqlite => Process::ours(folder, "store.db").await,
             Self::Postgres => Process::ours(folder, database).await,
+            Self::Python => Process::with_python(folder, &interop("graphs.json")).await,
             Self::Aegra => Process::peer(folder, "aegra", workers, database).await,
             Self::Langgraph => Process::peer(folder, "langgraph", workers, database).await,
         }]
@@ -158,12 +163,7 @@ impl Server {
         let task_kilobytes = memory_for_each(&node[0], running, &body).await;
         drop(node);
 
-        let mut best = (0.0, (0, 0));
-        for &setting in self.trials() {
-            let rate = self.rate(setting).await;
-            best = if rate > best.0 { (rate, setting) } else { best };
-        }
-        let (setting, start_up) = (best.1, median(start_ups.split_off(1)));
+        let (setting, start_up) = (self.best_setting().await, median(start_ups.split_off(1)));
         Figures {
             setting,
             rates: Vec::new(),
@@ -175,6 +175,15 @@ impl Server {
         }
     }
 
+    async fn best_setting(self) -> (usize, usize) {
+        let mut best = (0.0, (0, 0));
+        for &setting in self.trials() {
+            let rate = self.rate(setting).await;
+            best = if rate > best.0 { (rate, setting) } else { best };
+        }
+        best.1
+    }
+
     /// The peers slow down as they fill, so each trial has an empty store.
     async fn rate(self, (workers, connections): (usize, usize)) -> f64 {
         let (folder, database) = (project(""), new_database().await);
@@ -182,7 +191,8 @@ impl Server {
             self.start(folder.path(), &database, 1).await;
         }
         let node = self.start(folder.path(), &database, workers).await;
-        drive(&node, 8, 1).await;
+        // Ours starts its second Python process under load.
+        drive(&node, 8, if self == Self::Python { 3 } else { 1 }).await;
         drive(&node, connections, 5).await.0
     }
 }
@@ -220,6 +230,55 @@ async fn cancel_across(mut owner: Connection, mut other: Connection) -> Duration
         times.push(tokio::join!(owner.send::<Value>(&join, ""), cancelling).1.elapsed());
     }
     median(times)
+}
+
+/// The peers' Python echo graph, on them and on us.
+pub async fn run_python() {
+    let mut servers = Vec::new();
+    for server in [Server::Python, Server::Aegra, Server::Langgraph] {
+        servers.push((server, server.best_setting().await, Vec::new()));
+    }
+    for _ in 0..3 {
+        for (server, setting, rates) in &mut servers {
+            rates.push(server.rate(*setting).await);
+            rates.sort_by(f64::total_cmp);
+        }
+    }
+    table("Server | Runs a second (range) | Connections");
+    for (server, (_, connections), rates) in &servers {
+        row!(
+            "{} | {:.0} ({:.0} to {:.0}) | {connections}",
+            server.name(),
+            rates[1],
+            rates[0],
+            rates[2]
+        );
+    }
+    println!(
+        "\nThat is {:.1}x the better peer.",
+        servers[0].2[1] / servers[1].2[1].max(servers[2].2[1])
+    );
+
+    table("Steps of a deep agent | Its messages and files as JSON | The store | The run");
+    for steps in [20, 200] {
+        let folder = project("");
+        let node = Process::with_python(folder.path(), &interop("project/langgraph.json")).await;
+        let file = |step| json!([["write_file", {"file_path": format!("/{step}"), "content": prose(1_000)}]]);
+        let body = saying("deep", &Value::from_iter((0..steps).map(file)).to_string());
+        let (mut connection, began) = (node.connect().await, Instant::now());
+        let run = connection.start(&body).await;
+        let values: Value = connection.send(&run.path("/join"), "").await;
+        let took = began.elapsed();
+        assert_eq!(values["files"].as_object().unwrap().len(), steps);
+        let store = rusqlite::Connection::open(folder.path().join("store.db")).unwrap();
+        let sql = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size";
+        let stored = store.query_row(sql, [], |row| row.get::<_, i64>(0)).unwrap();
+        row!(
+            "{steps} | {} kB | {} kB | {took:.2?}",
+            values.to_string().len() / 1000,
+            stored / 1000
+        );
+    }
 }
 
 pub async fn run() {

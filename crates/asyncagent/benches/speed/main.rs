@@ -75,6 +75,9 @@ async fn main() {
     if wanted("http") {
         http::run().await;
     }
+    if wanted("python") {
+        http::run_python().await;
+    }
     if wanted("restate") {
         restate::run().await;
     }

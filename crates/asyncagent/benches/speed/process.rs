@@ -119,6 +119,27 @@ impl Process {
         .await
     }
 
+    /// Ours on SQLite, with a LangGraph project.
+    pub async fn with_python(folder: &Path, config: &str) -> Self {
+        Self::start(|port| {
+            let (mut command, python) = (binary(folder), variable("INTEROP_PYTHON"));
+            command.args([
+                "serve",
+                "--listen",
+                &format!("127.0.0.1:{port}"),
+                "--store",
+                "store.db",
+                "--config",
+                config,
+            ]);
+            command
+                .env("VIRTUAL_ENV", python.trim_end_matches("/bin/python"))
+                .env("PYTHONDONTWRITEBYTECODE", "1");
+            command
+        })
+        .await
+    }
+
     pub async fn peer(folder: &Path, name: &str, workers: usize, database: &str) -> Self {
         Self::start(|port| {
             let mut command = python("start_peer.py");

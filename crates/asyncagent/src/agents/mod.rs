@@ -1,6 +1,7 @@
 //! The kinds of configured agent.
 
 mod programs;
+mod python;
 
 use std::{collections::HashMap, time::Duration};
 
@@ -17,9 +18,12 @@ use crate::config::{self, AgentConfig, Config};
 /// Registers every agent, or none if one has a mistake. Returns the supervisors' middleware.
 pub async fn register(config: &Config, server: &Server) -> Result<HashMap<String, Middleware>> {
     let (mut ready, mut supervisors) = (Vec::new(), HashMap::new());
+    let mut graphs = python::graphs(config, server).await?;
     for (name, agent) in &config.agents {
         let repository = || programs::repository(config, name, agent);
-        let register = if agent.command.is_some() {
+        let register = if let Some(graph) = graphs.remove(name) {
+            hosting(graph, None)
+        } else if agent.command.is_some() {
             hosting(programs::command_agent(config, name, agent)?, repository().await?)
         } else if agent.acp.is_some() {
             hosting(programs::acp_agent(config, name, agent)?, repository().await?)

@@ -14,7 +14,8 @@ use toml::{
 };
 
 /// The keys in whose values `${NAME}` is a variable. In a prompt or a command it is just text.
-const WITH_VARIABLES: [&str; 7] = ["model", "base_url", "env", "cwd", "url", "headers", "webhook"];
+const WITH_VARIABLES: [&str; 8] =
+    ["model", "base_url", "env", "cwd", "python", "url", "headers", "webhook"];
 
 #[derive(Default)]
 pub struct Document {
@@ -41,6 +42,11 @@ impl Document {
         Ok(Self { path: Some(path.into()), text: text.replace("\r\n", "\n") })
     }
 
+    /// For a file that isn't TOML, whose mistakes have no line.
+    pub fn only_named(path: &Path) -> Self {
+        Self { path: Some(path.into()), text: String::new() }
+    }
+
     pub fn unnamed(text: &str) -> Self {
         Self { path: None, text: text.into() }
     }
@@ -58,6 +64,7 @@ impl Document {
             .split(|byte| *byte == b'\n')
             .count();
         match &self.path {
+            Some(path) if self.text.is_empty() => anyhow!("{}: {problem}", path.display()),
             Some(path) => anyhow!("{}:{line}: {problem}", path.display()),
             None => anyhow!("{problem}"),
         }

@@ -1,6 +1,7 @@
 //! The configuration file.
 
 mod document;
+mod langgraph;
 mod schemas;
 
 use std::{
@@ -93,6 +94,12 @@ pub struct AgentConfig {
     pub rerun: bool,
 
     pub echo: Option<EchoConfig>,
+    pub langgraph: Option<String>,
+    pub python: Option<PathBuf>,
+    pub env_file: Option<PathBuf>,
+    #[serde(default)]
+    pub python_path: Vec<PathBuf>,
+    pub workers: Option<std::num::NonZeroUsize>,
 }
 
 /// Where an agent's programs work.
@@ -104,7 +111,7 @@ pub enum Workspace {
 }
 
 /// Each kind of agent, with the keys that it can have.
-const KINDS: [(&str, &[&str]); 4] = [
+const KINDS: [(&str, &[&str]); 5] = [
     (
         "model",
         &[
@@ -134,6 +141,10 @@ const KINDS: [(&str, &[&str]); 4] = [
     ("command", &["env", "cwd", "max_concurrent", "rerun", "workspace"]),
     ("acp", &["env", "cwd", "max_concurrent", "acp_mode", "workspace"]),
     ("echo", &[]),
+    (
+        "langgraph",
+        &["python", "python_path", "env", "env_file", "cwd", "max_concurrent", "workers"],
+    ),
 ];
 
 #[derive(Deserialize)]
@@ -194,7 +205,10 @@ pub struct ServerConfig {
 impl Config {
     /// `model` replaces the model of the agent that it names.
     pub fn load(path: &Path, model: Option<(&str, &str)>) -> Result<Self> {
-        let mut config = Self::parse(Document::read(path)?)?;
+        let mut config = match path.extension().is_some_and(|it| it == "json") {
+            true => Self::of_langgraph_project(path)?,
+            false => Self::parse(Document::read(path)?)?,
+        };
         if let Some((agent, model)) =
             model.and_then(|(name, model)| Some((config.agents.get_mut(name)?, model)))
         {
@@ -254,12 +268,13 @@ impl Config {
                 agent.command.is_some(),
                 agent.acp.is_some(),
                 agent.echo.is_some(),
+                agent.langgraph.is_some(),
             ];
             if given.iter().filter(|given| **given).count() != 1 {
                 return Err(self.mistake(
                     &["agents", name],
                     format!(
-                        "agent `{name}` needs exactly one of `model`, `command`, `acp` and `echo`"
+                        "agent `{name}` needs exactly one of `model`, `command`, `acp`, `langgraph` and `echo`"
                     ),
                 ));
             }
@@ -283,6 +298,12 @@ impl Config {
                 return Err(self.mistake(&["agents", name, "subagents"], problem));
             }
         }
+        if let Some(origin) = self.server.allow_origins.iter().find(|it| !is_origin(it)) {
+            let problem = format!(
+                "`allow_origins` has `{origin}`: name each origin, like \"https://app.example.com\""
+            );
+            return Err(self.mistake(&["server", "allow_origins"], problem));
+        }
         for (name, spec) in &self.subagents {
             spec.validate().map_err(|error| self.spec_mistake(error))?;
             let graph = &spec.graph_id;
@@ -299,6 +320,11 @@ impl Config {
         }
         Ok(())
     }
+}
+
+fn is_origin(text: &str) -> bool {
+    let host = text.split_once("://").map(|(_, rest)| rest.trim_end_matches('/'));
+    host.is_some_and(|host| !host.is_empty() && !host.contains(['/', '*', ' ']))
 }
 
 fn or_use<'a>(names: impl Iterator<Item = &'a String>) -> String {

@@ -59,6 +59,24 @@ impl Project {
         finish(&mut self.command(args), input).await
     }
 
+    /// Copies these files of `interop`, and lets them import its packages.
+    pub fn with_node_files(&self, files: &[&str]) {
+        for file in files {
+            fs::copy(interop(file), self.path(file.rsplit('/').next().unwrap())).unwrap();
+        }
+        let packages = std::env::var("INTEROP_NODE").unwrap() + "/node_modules";
+        std::os::unix::fs::symlink(packages, self.path("node_modules")).unwrap();
+    }
+
+    /// Runs a script that must succeed.
+    pub async fn node(&self, args: &[&str]) {
+        let passed = std::env::vars()
+            .filter(|(name, _)| name.starts_with("INTEROP_") || name == "PAGE_PICTURES");
+        let done =
+            finish(self.program("node", args).envs(passed).env("HOME", self.path("")), "").await;
+        assert!(done.ok, "{}{}", done.out, done.err);
+    }
+
     pub async fn serve(&self) -> Served {
         Served::start(&mut self.command(&["serve", "--listen", "127.0.0.1:0"])).await
     }
@@ -67,6 +85,26 @@ impl Project {
         Served::start(self.command(&["serve", "--listen", "127.0.0.1:0"]).args(["--store", store]))
             .await
     }
+}
+
+/// The path of a file in the repository's `interop`.
+pub fn interop(name: &str) -> String {
+    format!("{}/../../interop/{name}", env!("CARGO_MANIFEST_DIR"))
+}
+
+/// The URL of an empty database on the tests' PostgreSQL.
+pub async fn new_database() -> String {
+    let (server, name) =
+        (std::env::var("INTEROP_POSTGRES_URL").unwrap(), asyncagent_core::Uuid::new_v4().simple());
+    let (client, connection) =
+        tokio_postgres::connect(&server, tokio_postgres::NoTls).await.unwrap();
+    tokio::spawn(connection);
+    client.batch_execute(&format!("CREATE DATABASE test{name}")).await.unwrap();
+    format!("{server}/test{name}")
+}
+
+pub fn free_port() -> u16 {
+    std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
 }
 
 pub async fn finish(command: &mut Command, input: &str) -> Finished {

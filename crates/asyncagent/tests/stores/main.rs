@@ -46,10 +46,7 @@ impl Place {
     }
 
     async fn database() -> Self {
-        let (server, name) =
-            (std::env::var("INTEROP_POSTGRES_URL").unwrap(), Uuid::new_v4().simple());
-        Self::Database(server.clone()).execute(&format!("CREATE DATABASE test{name}")).await;
-        Self::Database(format!("{server}/test{name}"))
+        Self::Database(new_database().await)
     }
 
     /// As `--store` takes it.

@@ -1,99 +1,19 @@
-//! A run as server-sent events.
-//!
-//! Events are worked out from the stored messages as the client reads. So nothing is buffered for
-//! a slow reader, and any process can resume any stream, also after a restart.
+//! A run's events, worked out from its stored messages as the client reads. So nothing is buffered
+//! for a slow reader, and any process can resume any stream, also after a restart.
 
-use std::{option, sync::Arc, time::Duration};
+use std::{option, sync::Arc};
 
 use asyncagent_asgi_local::{Activity, Run, Server, ServerError, Thread};
-use asyncagent_core::{Message, Question, Role};
-use axum::response::{
-    IntoResponse, Response, Sse,
-    sse::{Event, KeepAlive},
-};
-use futures::{Stream, StreamExt};
+use asyncagent_core::{Message, Role};
+use futures::Stream;
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use super::{INPUT, Item, MESSAGE, Mark, Modes, TOKEN, UPDATE, VALUES, ending};
 use crate::{
-    error::{Refusal, Result},
-    wire::{self, Full, Values},
+    error::Result,
+    wire::{Full, Values},
 };
-
-pub const HEARTBEAT: Duration = Duration::from_secs(5);
-
-#[derive(Clone, Copy)]
-pub struct Modes {
-    values: bool,
-    updates: bool,
-    messages: bool,
-}
-
-impl Modes {
-    /// The modes in a request's `stream_mode`. Empty for the default.
-    pub fn names(stream_mode: &Value) -> Result<Vec<String>> {
-        let list = stream_mode.as_array().map_or(std::slice::from_ref(stream_mode), Vec::as_slice);
-        let names = list.iter().filter(|mode| !mode.is_null() && **mode != "").map(|mode| {
-            match mode.as_str() {
-                // No graph here writes custom events, so that mode is simply empty.
-                Some(name @ ("values" | "updates" | "messages-tuple" | "custom")) => {
-                    Ok(name.to_owned())
-                }
-                name => Err(Refusal::unsupported(&format!(
-                    "stream_mode: {}",
-                    name.unwrap_or("not text")
-                ))),
-            }
-        });
-        names
-            .collect::<Result<Vec<_>>>()
-            .map(|names| if names == ["values"] { Vec::new() } else { names })
-    }
-
-    pub fn new(names: &[String]) -> Self {
-        let has = |mode| names.iter().any(|name| name == mode);
-        Self {
-            values: names.is_empty() || has("values"),
-            updates: has("updates"),
-            messages: has("messages-tuple"),
-        }
-    }
-}
-
-/// An event's id: the position of the message that it is about, its kind, and for a token the
-/// bytes of text sent so far. Events come in the order of their marks.
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Mark(usize, u8, usize);
-
-const INPUT: u8 = 1;
-const TOKEN: u8 = 2;
-const MESSAGE: u8 = 3;
-const UPDATE: u8 = 4;
-const VALUES: u8 = 5;
-
-impl Mark {
-    /// Where a `Last-Event-ID` leaves off. `-1` is the start.
-    pub fn parse(id: &str) -> Result<Self> {
-        let parse = || {
-            let mut parts = id.splitn(3, '-');
-            Some(Self(
-                parts.next()?.parse().ok()?,
-                parts.next()?.parse().ok()?,
-                parts.next()?.parse().ok()?,
-            ))
-        };
-        let start = matches!(id, "-1" | "-" | "").then(Self::default);
-        start
-            .or_else(parse)
-            .ok_or_else(|| Refusal::invalid("`Last-Event-ID` is not an id from this stream, or -1"))
-    }
-
-    /// The mark after all that a run has done so far.
-    pub fn now(run: &Run) -> Self {
-        let end = run.messages.as_ref().map_or(0, |messages| messages.end);
-        if run.status.is_working() { Self(end, INPUT, 0) } else { Self(usize::MAX, 0, 0) }
-    }
-}
 
 struct Reader {
     server: Server,
@@ -110,12 +30,10 @@ impl Reader {
         mark: Mark,
         name: &str,
         data: &impl Serialize,
-    ) -> Option<Event> {
+    ) -> Option<Item> {
         (wanted && mark > self.sent).then(|| {
             self.sent = mark;
-            let event =
-                Event::default().event(name).data(String::from_utf8_lossy(&wire::to_json(data)));
-            event.id(format!("{}-{}-{}", mark.0, mark.1, mark.2))
+            Item::new(mark, name, data)
         })
     }
 
@@ -125,7 +43,7 @@ impl Reader {
         if (self.sent.0, self.sent.1) == (position, TOKEN) && same { self.sent.2 } else { 0 }
     }
 
-    fn token(&mut self, run: &Run, position: usize) -> Option<Event> {
+    fn token(&mut self, run: &Run, position: usize) -> Option<Item> {
         let new = self.server.draft(run, |draft| {
             let rest = draft.text.get(self.streamed(position, Some(&draft.message_id))..)?;
             (draft.position == position && !rest.is_empty())
@@ -147,7 +65,7 @@ impl Reader {
         run: &Run,
         position: usize,
         message: &Message,
-    ) -> impl Iterator<Item = Event> + use<> {
+    ) -> impl Iterator<Item = Item> + use<> {
         let node = match message.role {
             Role::Ai => "model",
             Role::Tool => "tools",
@@ -178,35 +96,12 @@ impl Reader {
         thread: &Thread,
         mark: Mark,
         message_count: usize,
-    ) -> Result<option::IntoIter<Event>> {
+    ) -> Result<option::IntoIter<Item>> {
         if !self.modes.values || mark <= self.sent {
             return Ok(None.into_iter());
         }
         let values = Values::load(&self.server, thread, message_count).await?;
         Ok(self.event(true, mark, "values", &values).into_iter())
-    }
-
-    async fn ending(&mut self, thread: &Thread, run: &Run, end: usize) -> Result<Vec<Event>> {
-        if let Some(error) = wire::error(run) {
-            return Ok(self
-                .event(true, Mark(end, VALUES, 0), "error", &error)
-                .into_iter()
-                .collect());
-        }
-        let Some(question) = run.open_question().map(Question::for_langchain) else {
-            return Ok(Vec::new());
-        };
-        let update = self.event(
-            self.modes.updates,
-            Mark(end, UPDATE, 0),
-            "updates",
-            &json!({"__interrupt__": [question]}),
-        );
-        let values = Values::after(&self.server, thread, run).await?;
-        Ok(update
-            .into_iter()
-            .chain(self.event(self.modes.values, Mark(end, VALUES, 0), "values", &values))
-            .collect())
     }
 }
 
@@ -240,13 +135,10 @@ pub fn events(
     run: Arc<Run>,
     modes: Modes,
     sent: Mark,
-) -> impl Stream<Item = Result<Event>> {
+) -> impl Stream<Item = Result<Item>> {
     async_stream::try_stream! {
         let mut changes = server.subscribe(&run.thread_id);
         let mut reader = Reader { server: server.clone(), modes, sent, streaming: None };
-        if sent == Mark::default() {
-            yield Event::default().event("metadata").data(json!({"run_id": run.id, "attempt": run.attempt.max(1)}).to_string());
-        }
         let mut next = sent.0;
         loop {
             let (thread, run) = match server.thread_and_run(&run.thread_id, &run.id).await {
@@ -284,7 +176,7 @@ pub fn events(
                         yield event;
                     }
                 }
-                for event in reader.ending(&thread, &run, end).await? {
+                for event in ending(&server, (&thread, &run), modes, end).await?.filter(|it| it.mark > sent) {
                     yield event;
                 }
                 return;
@@ -307,10 +199,4 @@ pub fn events(
             }
         }
     }
-}
-
-pub fn sse(events: impl Stream<Item = Result<Event>> + Send + 'static) -> Response {
-    let stream =
-        Sse::new(events.boxed()).keep_alive(KeepAlive::new().interval(HEARTBEAT).text("heartbeat"));
-    ([("x-accel-buffering", "no")], stream).into_response()
 }
