@@ -9,7 +9,14 @@ import sys
 from langgraph.pregel.remote import RemoteGraph
 from langgraph_sdk import get_client
 
-VARYING = {"id", "response_schema", "created_at", "modified_at", "response_metadata", "additional_kwargs"}
+VARYING = {
+    "id",
+    "response_schema",
+    "created_at",
+    "modified_at",
+    "response_metadata",
+    "additional_kwargs",
+}
 
 
 def steady(value):

@@ -28,8 +28,20 @@ fn cached(
 
 /// The `bin` folder of a Python environment with the peers, the SDK and the linter.
 pub fn python(sh: &Shell) -> Result<PathBuf> {
-    let venv = home(sh).join("python");
-    cached(sh, &venv, "interop/requirements.txt", || {
+    environment(sh, "python", "interop/requirements.txt")
+}
+
+/// The same with the A2A SDK and ADK, and with the SDK for A2A 0.3. Their pins clash with the peers'.
+pub fn a2a(sh: &Shell) -> Result<[PathBuf; 2]> {
+    Ok([
+        environment(sh, "a2a", "interop/a2a/requirements.txt")?,
+        environment(sh, "a2a-0.3", "interop/a2a/requirements-0.3.txt")?,
+    ])
+}
+
+fn environment(sh: &Shell, name: &str, lockfile: &str) -> Result<PathBuf> {
+    let venv = home(sh).join(name);
+    cached(sh, &venv, lockfile, || {
         let create = |version: &&str| {
             // pyenv has a shim for every version, which works only when that version is chosen.
             let python = sh.cmd(format!("python{version}")).env("PYENV_VERSION", version);
@@ -40,11 +52,7 @@ pub fn python(sh: &Shell) -> Result<PathBuf> {
                 "Aegra needs Python 3.12 or 3.13. Install it with its venv module, or install uv, which fetches it",
             )?;
         }
-        Ok(cmd!(
-            sh,
-            "{venv}/bin/python -m pip install --quiet --no-deps -r interop/requirements.txt"
-        )
-        .run()?)
+        Ok(cmd!(sh, "{venv}/bin/python -m pip install --quiet --no-deps -r {lockfile}").run()?)
     })?;
     Ok(venv.join("bin"))
 }

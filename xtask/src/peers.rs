@@ -59,6 +59,11 @@ pub fn start_database(sh: &Shell) -> Result<Peers> {
     sh.set_var("INTEROP_POSTGRES_URL", format!("postgresql://postgres@127.0.0.1:{database}"));
     sh.set_var("INTEROP_POSTGRES_BIN", &postgres);
     sh.set_var("INTEROP_NODE", node);
+    for (name, folder) in
+        ["INTEROP_A2A_PYTHON", "INTEROP_A2A_OLDER_PYTHON"].into_iter().zip(install::a2a(sh)?)
+    {
+        sh.set_var(name, folder.join("python"));
+    }
     sh.set_var("INTEROP_CODERS", install::coders(sh)?);
     sh.set_var("INTEROP_CHROMIUM", install::chromium(sh)?);
     Ok(peers)

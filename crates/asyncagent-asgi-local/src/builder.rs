@@ -18,6 +18,7 @@ pub struct ServerBuilder {
     store: Arc<dyn Store>,
     max_concurrent: usize,
     max_queued: usize,
+    max_tasks_per_user: usize,
     tree_token_budget: Option<u64>,
     webhooks: Option<Arc<dyn WebhookSender>>,
     on_run_span: Option<Box<SpanHook>>,
@@ -29,6 +30,7 @@ impl ServerBuilder {
             store: Arc::new(MemoryStore::new()),
             max_concurrent: 100_000,
             max_queued: 1_000_000,
+            max_tasks_per_user: 10_000,
             tree_token_budget: None,
             webhooks: None,
             on_run_span: None,
@@ -50,6 +52,11 @@ impl ServerBuilder {
     /// million.
     pub fn max_queued(self, max_queued: usize) -> Self {
         Self { max_queued, ..self }
+    }
+
+    /// How many live threads one [user](Server::as_user) may have. The default is 10,000.
+    pub fn max_tasks_per_user(self, max_tasks_per_user: usize) -> Self {
+        Self { max_tasks_per_user, ..self }
     }
 
     /// How many tokens a top-level conversation and all the tasks under it may take. Once they
@@ -88,6 +95,7 @@ impl ServerBuilder {
             left: Default::default(),
             slots: Arc::new(hosted::semaphore(self.max_concurrent)),
             max_queued: self.max_queued,
+            max_tasks_per_user: self.max_tasks_per_user,
             tree_token_budget: self.tree_token_budget,
             workers: Default::default(),
             causes: Default::default(),
@@ -124,6 +132,6 @@ impl ServerBuilder {
                 webhooks::deliver_forever(weak, sender, due)
             });
         }
-        Server { engine }
+        Server::of(&engine)
     }
 }

@@ -54,6 +54,9 @@ pub enum ServerError {
         /// What the tree has taken.
         used: u64,
     },
+    /// A user asked for something that is the operator's.
+    #[error("only the operator may {0}")]
+    Forbidden(&'static str),
     /// A count would pass its limit.
     #[error("the limit `{name}` ({limit}) is reached: wait for some work to end, or cancel it")]
     Limit {

@@ -42,7 +42,7 @@ pub trait Graph: Send + Sync + 'static {
     }
 
     /// Stops what a thread that was standing by, or had tasks, had going on other servers. It is
-    /// called once the thread has been deleted, with its last state.
+    /// called once the thread has been deleted, or its tree cancelled, with its last state.
     async fn clean_up(&self, _thread: &ThreadId, _state: JsonMap) {}
 
     /// Carries out a person's [review](crate::Server::review) of a task's workspace.

@@ -1,5 +1,7 @@
 #![doc = include_str!("../README.md")]
 
+#[cfg(feature = "a2a")]
+pub mod a2a;
 mod builder;
 mod child;
 mod client;
@@ -23,6 +25,7 @@ mod steering;
 pub mod store;
 mod thread;
 mod tree;
+mod users;
 mod workspace;
 
 pub use builder::ServerBuilder;
@@ -45,4 +48,5 @@ pub use run::{Run, RunSettings, Webhook, assistant_id, langgraph_status};
 pub use search::Results;
 pub use server::Server;
 pub use thread::{Thread, ThreadStatus};
+pub use users::User;
 pub use workspace::Workspace;

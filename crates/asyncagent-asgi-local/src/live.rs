@@ -35,6 +35,7 @@ pub struct LiveEvent {
     /// Its JSON.
     pub data: Box<RawValue>,
     run: u64,
+    user: Option<Arc<str>>,
 }
 
 impl LiveEvent {
@@ -46,6 +47,8 @@ impl LiveEvent {
 #[derive(Default)]
 struct Queue {
     modes: Vec<String>,
+    /// Only this user's events, if any is named.
+    user: Option<Arc<str>>,
     events: VecDeque<Arc<LiveEvent>>,
     bytes: usize,
     has_lost: bool,
@@ -54,7 +57,10 @@ struct Queue {
 impl Queue {
     fn offer(&mut self, event: &Arc<LiveEvent>, limit: usize) {
         let has = |mode: &str| self.modes.iter().any(|own| own == mode);
-        if has(&event.mode) && (event.namespace.is_empty() || has(SUBGRAPHS)) {
+        if (self.user.is_none() || self.user == event.user)
+            && has(&event.mode)
+            && (event.namespace.is_empty() || has(SUBGRAPHS))
+        {
             while self.bytes > limit
                 && let Some(oldest) = self.pop()
             {
@@ -114,6 +120,7 @@ pub struct Narrator {
     stage: Arc<Stage>,
     backlog: Arc<Mutex<Queue>>,
     run: (u64, u32),
+    user: Option<Arc<str>>,
     sent: usize,
 }
 
@@ -124,7 +131,13 @@ impl RunContext {
         let modes = run.settings.stream_modes.clone();
         let backlog = Arc::new(Mutex::new(Queue { modes, ..Queue::default() }));
         stage.audience.lock().backlog = Arc::downgrade(&backlog);
-        Narrator { stage, backlog, run: (run.number, run.attempt), sent: 0 }
+        Narrator {
+            stage,
+            backlog,
+            run: (run.number, run.attempt),
+            user: self.thread().user.clone(),
+            sent: 0,
+        }
     }
 }
 
@@ -145,7 +158,15 @@ impl Narrator {
     pub fn send(&mut self, mode: String, namespace: Vec<String>, data: Box<RawValue>) {
         self.sent += 1;
         let ((run, attempt), number) = (self.run, self.sent);
-        let event = Arc::new(LiveEvent { attempt, number, mode, namespace, data, run });
+        let event = Arc::new(LiveEvent {
+            attempt,
+            number,
+            mode,
+            namespace,
+            data,
+            run,
+            user: self.user.clone(),
+        });
         let mut audience = self.stage.audience.lock();
         for (queue, limit) in self.queues(&mut audience) {
             queue.lock().offer(&event, limit);
@@ -163,8 +184,10 @@ pub struct Listener {
 impl Server {
     /// Listens for events in these stream modes, beginning with the latest of any run at work.
     pub fn listen(&self, thread_id: &ThreadId, modes: Vec<String>) -> Listener {
-        let (stage, mut queue) =
-            (self.engine.stages.of(thread_id), Queue { modes, ..Queue::default() });
+        let (stage, mut queue) = (
+            self.engine.stages.of(thread_id),
+            Queue { modes, user: self.user_name(), ..Queue::default() },
+        );
         let mut audience = stage.audience.lock();
         if let Some(backlog) = audience.backlog.upgrade() {
             backlog.lock().events.iter().for_each(|event| queue.offer(event, UNREAD));

@@ -34,13 +34,13 @@ impl Server {
     /// Another process's cancel of a run that is at work here shows a moment later than in
     /// [`run`](Self::run).
     pub(crate) async fn glance(&self, thread_id: &ThreadId, id: &RunId) -> Result<Observation> {
-        match self.engine.running_here(thread_id, id) {
+        match self.running_here(thread_id, id) {
             Some(run) => Ok(self.progress_of(&run, run.usage)),
             None => self.check(thread_id, id).await,
         }
     }
 
-    async fn observe_on(&self, thread: &Thread, run: &Run) -> Result<Observation> {
+    pub(crate) async fn observe_on(&self, thread: &Thread, run: &Run) -> Result<Observation> {
         let mut seen = self.progress_of(run, thread.usage.max(run.usage));
         if thread.has_children {
             seen.usage += Box::pin(self.usage_below(&thread.id)).await?;

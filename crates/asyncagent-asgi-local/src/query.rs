@@ -24,6 +24,8 @@ pub enum SortBy {
 pub struct ThreadQuery {
     /// Metadata that a thread's must contain, at any depth.
     pub metadata: JsonMap,
+    /// Only this user's or, if it is empty, the operator's.
+    pub user: Option<Arc<str>>,
     /// Only these threads.
     pub ids: Option<Vec<ThreadId>>,
     /// Only this status.
@@ -57,7 +59,8 @@ impl ThreadQuery {
         let wants_graph =
             self.metadata.contains_key("graph_id") || self.metadata.contains_key("assistant_id");
         let metadata = if wants_graph { thread.shown_metadata() } else { thread.metadata.clone() };
-        self.status.is_none_or(|status| thread.status() == status)
+        self.user.as_deref().is_none_or(|user| thread.user_key() == user)
+            && self.status.is_none_or(|status| thread.status() == status)
             && self.updated_before.is_none_or(|before| thread.updated_at < before)
             && contains_all(&metadata, &self.metadata)
     }
@@ -93,6 +96,8 @@ impl ThreadQuery {
 pub struct RunQuery {
     /// Only this thread's.
     pub thread_id: Option<ThreadId>,
+    /// Without `thread_id`, only those on this user's threads. A store looks that up.
+    pub user: Option<Arc<str>>,
     /// Only this graph's.
     pub graph_id: Option<String>,
     /// Only these statuses.

@@ -42,12 +42,18 @@ pub struct RunSettings {
     /// The run context, for the graph and the in-process tasks that it starts.
     #[serde(skip_serializing_if = "JsonMap::is_empty")]
     pub context: Arc<JsonMap>,
+    /// The keys of the context whose values were fixed for its user.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(crate) fixed: Vec<String>,
     /// The caller's trace headers.
     #[serde(skip_serializing_if = "TraceHeaders::is_empty")]
     pub trace: TraceHeaders,
     /// Who to tell when the run ends.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub webhook: Option<Webhook>,
+    /// What an A2A client has said of that webhook, which is then its push notification.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub push: Option<Box<Value>>,
     /// How long the run may take from its first start.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub timeout: Option<Duration>,
@@ -203,13 +209,18 @@ pub fn langgraph_status(status: &Status) -> &str {
 
 impl Run {
     /// The run whose work this is: itself, or the first of those that it goes on from.
-    pub(crate) fn origin(&self) -> &RunId {
+    pub fn origin(&self) -> &RunId {
         self.continues.as_ref().unwrap_or(&self.id)
     }
 
     /// Whether it began with an answer, and goes on with the work of the run that asked.
     pub fn is_answer(&self) -> bool {
         self.is_sequel() && self.sequel == Sequel::Answer
+    }
+
+    /// Whether it is only shown as cancelled because this run, a steer, has taken over its work.
+    pub fn is_taken_over_by(&self, next: &Self) -> bool {
+        next.sequel == Sequel::Steer && self.next_run.as_ref() == Some(&next.id)
     }
 
     /// Whether it goes on with the work of a run that failed or was stopped.
@@ -229,6 +240,11 @@ impl Run {
     /// What it asked, unless it has been cancelled since.
     pub fn open_question(&self) -> Option<&Question> {
         self.question.as_deref().filter(|_| self.status == Status::Waiting)
+    }
+
+    /// How many notes it has sent.
+    pub fn note_count(&self) -> usize {
+        self.notes.len()
     }
 
     /// When it times out, once it has started.

@@ -52,10 +52,16 @@ impl Results<FoundRun> {
 }
 
 impl Server {
+    /// A thread, unless it is missing, damaged or another user's.
+    pub(crate) async fn thread_if_any(&self, id: &ThreadId) -> Result<Option<Arc<Thread>>> {
+        Ok(unless_damaged(self.engine.store.thread(id).await)?
+            .filter(|thread| self.may_see(thread)))
+    }
+
     async fn whole_thread(self, found: Found<Thread>) -> Result<Option<Arc<Thread>>> {
         match found {
             Found::Whole(thread) => Ok(Some(thread)),
-            Found::Named(id) => unless_damaged(self.engine.store.thread(&id).await),
+            Found::Named(id) => self.thread_if_any(&id).await,
         }
     }
 
@@ -70,7 +76,10 @@ impl Server {
 
     /// The threads that match, to be read one by one.
     pub async fn find(&self, query: &ThreadQuery) -> Result<Results<Found<Thread>>> {
-        Ok(Results { server: self.clone(), found: self.engine.store.search(query).await? })
+        Ok(Results {
+            server: self.clone(),
+            found: self.engine.store.search(&*self.scoped(query).await?).await?,
+        })
     }
 
     /// The threads that match, all in memory at once.
@@ -80,12 +89,17 @@ impl Server {
 
     /// How many threads match, on all pages.
     pub async fn count(&self, query: &ThreadQuery) -> Result<usize> {
-        Ok(self.engine.store.count(query).await?)
+        Ok(self.engine.store.count(&*self.scoped(query).await?).await?)
     }
 
     /// The runs that match, newest first, to be read one by one. A live run's progress is as of its start.
     pub async fn find_runs(&self, query: &RunQuery) -> Result<Results<FoundRun>> {
-        Ok(Results { server: self.clone(), found: self.engine.store.runs(query).await? })
+        let query = RunQuery { user: self.user_name().or(query.user.clone()), ..query.clone() };
+        let found = match query.thread_id.as_ref().filter(|_| self.user.is_some()) {
+            Some(id) if self.thread_if_any(id).await?.is_none() => Vec::new(),
+            _ => self.engine.store.runs(&query).await?,
+        };
+        Ok(Results { server: self.clone(), found })
     }
 
     /// The same, all in memory at once.
@@ -96,6 +110,7 @@ impl Server {
     /// Deletes the threads that have been at rest for this long, and says how many. A thread
     /// that is live, has tasks of its own under way, or whose parent does, is kept.
     pub async fn prune(&self, idle_for: Duration) -> Result<usize> {
+        self.require_operator("prune")?;
         let before = clock::now().checked_sub(idle_for).unwrap_or(Timestamp::MIN);
         let mut query = ThreadQuery {
             updated_before: Some(before),
@@ -129,7 +144,9 @@ impl Server {
             Found::Whole(thread) => thread,
             Found::Named(id) => self.thread(&id).await?,
         };
-        let is_at_work = |parent: Arc<Thread>| parent.standby || parent.is_live();
+        let is_at_work = |parent: Arc<Thread>| {
+            parent.user == thread.user && (parent.standby || parent.is_live())
+        };
         if let Some(parent) = thread.parent()
             && unless_damaged(self.engine.store.thread(&parent.into()).await)?
                 .is_some_and(is_at_work)

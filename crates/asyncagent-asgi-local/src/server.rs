@@ -13,7 +13,7 @@ use tokio::time::timeout;
 
 use crate::{
     Aspect, Changes, Cursor, Draft, Graph, LocalClient, NewRun, Run, ServerBuilder, ServerError,
-    Step, Subscription, Thread,
+    Step, Subscription, Thread, User,
     engine::{
         Engine,
         hosted::Hosted,
@@ -32,9 +32,14 @@ type Result<T> = std::result::Result<T, ServerError>;
 #[derive(Clone)]
 pub struct Server {
     pub(crate) engine: Arc<Engine>,
+    pub(crate) user: Option<Arc<User>>,
 }
 
 impl Server {
+    pub(crate) fn of(engine: &Arc<Engine>) -> Self {
+        Self { engine: engine.clone(), user: None }
+    }
+
     /// A server with every default, which keeps its threads in memory.
     pub async fn start() -> Self {
         Self::builder().spawn()
@@ -100,7 +105,7 @@ impl Server {
     }
 
     pub(crate) async fn write(&self, id: &ThreadId, op: Op) -> Result<Change> {
-        self.engine.submit(id, op, None).await
+        self.engine.submit(id, self.signed(op), None).await
     }
 
     /// Waits until every earlier write has been carried out.
@@ -156,8 +161,12 @@ impl Server {
         metadata: JsonMap,
         exists_ok: bool,
     ) -> Result<Arc<Thread>> {
-        self.adopt(&metadata).await?;
-        self.write_thread(id, Op::CreateThread { metadata, exists_ok }).await
+        let (maker, _) = self.adopt(&metadata).await?;
+        maker
+            .as_ref()
+            .unwrap_or(self)
+            .write_thread(id, Op::CreateThread { metadata, exists_ok })
+            .await
     }
 
     /// Sets keys of a thread's metadata.
@@ -208,11 +217,19 @@ impl Server {
 
     /// A thread.
     pub async fn thread(&self, id: &ThreadId) -> Result<Arc<Thread>> {
-        self.engine.store.thread(id).await?.ok_or_else(|| ServerError::NoThread(id.clone()))
+        let thread = self.engine.store.thread(id).await;
+        // Nothing says whose a damaged thread is.
+        let thread = if self.user.is_some() { unless_damaged(thread)? } else { thread? };
+        thread
+            .filter(|thread| self.may_see(thread))
+            .ok_or_else(|| ServerError::NoThread(id.clone()))
     }
 
     /// Those of a thread's messages that lie in the range.
     pub async fn messages(&self, id: &ThreadId, range: Range<usize>) -> Result<Vec<Message>> {
+        if self.user.is_some() {
+            self.thread(id).await?;
+        }
         match range.is_empty() {
             true => Ok(Vec::new()),
             false => Ok(self.engine.store.messages(id, range).await?),
@@ -254,9 +271,9 @@ impl Server {
         if run.settings.webhook.is_some() && engine.webhooks_due.is_none() {
             return Err(ServerError::NoWebhookSender);
         }
-        let parent = match &run.new_thread {
+        let (maker, parent) = match &run.new_thread {
             Some(metadata) => self.adopt(metadata).await?,
-            None => None,
+            None => (None, None),
         };
         let offer =
             hosted.as_ref().and_then(|hosted| match hosted.is_left() && run.settings.attended {
@@ -277,7 +294,8 @@ impl Server {
         }
         let worker = offer.as_ref().map(|offer| offer.owner);
         let op = Op::CreateRun { run: Box::new(run), fresh_id: fresh_id.clone(), worker };
-        let change = engine.submit(thread_id, op, offer).await;
+        let change =
+            engine.submit(thread_id, maker.as_ref().unwrap_or(self).signed(op), offer).await;
         if !change.as_ref().is_ok_and(|change| change.dirty) {
             engine.causes.take(thread_id, |run_id| *run_id == fresh_id);
         }
@@ -309,7 +327,13 @@ impl Server {
     /// The thread that a run belongs to.
     pub async fn thread_of(&self, id: &RunId) -> Result<ThreadId> {
         let run = self.engine.store.run(None, id).await?;
-        Ok(run.ok_or_else(|| ServerError::NoRun(id.clone()))?.thread_id.clone())
+        let thread_id = run.ok_or_else(|| ServerError::NoRun(id.clone()))?.thread_id.clone();
+        match self.user {
+            Some(_) if matches!(self.thread(&thread_id).await, Err(ServerError::NoThread(_))) => {
+                Err(ServerError::NoRun(id.clone()))
+            }
+            _ => Ok(thread_id),
+        }
     }
 
     /// Waits until a run has ended or asked a person.
@@ -326,12 +350,13 @@ impl Server {
         let mut changes = self.subscribe(thread_id);
         loop {
             // A run's end is final, so news of it needs no read.
-            if let Some(thread) = changes.hint().filter(|thread| !thread.is_stopping())
+            if let Some(thread) =
+                changes.hint().filter(|thread| !thread.is_stopping() && self.may_see(thread))
                 && let Some(run) = thread.run(id).filter(|run| run.status.is_terminal()).cloned()
             {
                 return Ok((thread, run));
             }
-            if self.engine.running_here(thread_id, id).is_none() {
+            if self.running_here(thread_id, id).is_none() {
                 let (thread, run) = self.thread_and_run(thread_id, id).await?;
                 if !run.status.is_working() && !thread.is_stopping() {
                     return Ok((thread, run));
@@ -342,6 +367,14 @@ impl Server {
             }
             changes.changed().await;
         }
+    }
+
+    /// The run, if it is at work in this process. That another process has just stopped it may
+    /// not be known yet, but its subscribers are then about to be told.
+    pub(crate) fn running_here(&self, thread_id: &ThreadId, id: &RunId) -> Option<Arc<Run>> {
+        let worker = self.engine.worker(thread_id).filter(|worker| !worker.stop.is_cancelled())?;
+        let thread = worker.thread.lock();
+        thread.current.clone().filter(|run| run.id == *id && self.may_see(&thread))
     }
 
     /// Cancels one run. For a run that is over it does nothing.
@@ -372,6 +405,20 @@ impl Server {
         timeout(Duration::from_secs(3), cascade).await.unwrap_or(Ok(()))
     }
 
+    /// Cancels a thread's runs and all the tasks under it, and ends its standby, so that nothing
+    /// wakes it. Its model hears of them at its next turn.
+    pub async fn cancel_tree(&self, id: &ThreadId) -> Result<()> {
+        let thread = self.write_and_stop(id, Op::Disown).await?.thread;
+        self.stop_orphans(id, &Orphans::All).await?;
+        if let Some(thread) = thread
+            && let Some(hosted) =
+                thread.latest().and_then(|run| self.engine.graph(&run.graph_id).ok())
+        {
+            hosted.graph.clean_up(id, self.unshelved_state(&thread).await?).await;
+        }
+        Ok(())
+    }
+
     /// Deletes a run that is over. Its messages stay.
     pub async fn delete_run(&self, thread_id: &ThreadId, id: &RunId) -> Result<()> {
         self.write(thread_id, Op::DeleteRun { run_id: id.clone() }).await.map(drop)
@@ -384,7 +431,7 @@ impl Server {
 
     /// Every run's status changes, from now or from where an earlier reader left off.
     pub fn changes(&self, after: Option<Cursor>) -> Changes {
-        self.engine.events.changes(after)
+        self.engine.events.changes(after, self.user_name())
     }
 
     /// Reads the message that a run in this process last streamed.

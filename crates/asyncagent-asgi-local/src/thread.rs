@@ -1,7 +1,7 @@
-use std::sync::Arc;
+use std::{borrow::Cow, ops::Range, sync::Arc};
 
 use asyncagent_core::{
-    JsonMap, Lineage, Message, OpenCalls, Question, RunId, Status, ThreadId, Timestamp, Usage,
+    JsonMap, Lineage, Message, OpenCalls, Question, RunId, Status, ThreadId, Timestamp, Usage, Uuid,
 };
 use serde::{Deserialize, Serialize};
 
@@ -40,6 +40,9 @@ pub(crate) enum Orphans {
 pub struct Thread {
     /// Its id.
     pub id: ThreadId,
+    /// Whose it is, unless it is the operator's. The engine sets it, and it never changes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub user: Option<Arc<str>>,
     /// Its creator's notes, which searches match.
     pub metadata: Arc<JsonMap>,
     /// When it was made.
@@ -93,6 +96,7 @@ impl Thread {
     pub(crate) fn new(id: ThreadId, metadata: JsonMap, now: Timestamp) -> Self {
         Self {
             id,
+            user: None,
             metadata: Arc::new(metadata),
             created_at: now,
             updated_at: now,
@@ -184,9 +188,27 @@ impl Thread {
         self.metadata.get(Lineage::PARENT)?.as_str()
     }
 
-    /// The top of its tree, while it is a live task.
-    pub fn live_root(&self) -> Option<&str> {
-        self.metadata.get(Lineage::ROOT).filter(|_| self.is_live())?.as_str()
+    /// What it is counted under while it is live: the top of its tree, if it is a task. Every live
+    /// thread of a user has a key, among those [of that user](Self::live_roots_of).
+    pub fn live_root(&self) -> Option<Cow<'_, str>> {
+        self.is_live().then(|| Self::root_key(self.user.as_deref(), &self.metadata)).flatten()
+    }
+
+    pub(crate) fn root_key<'a>(user: Option<&str>, metadata: &'a JsonMap) -> Option<Cow<'a, str>> {
+        let root = metadata.get(Lineage::ROOT).and_then(|root| root.as_str());
+        let Some(user) = user else { return root.map(Cow::Borrowed) };
+        let digest = root.map(|root| Uuid::new_v5(&Uuid::nil(), root.as_bytes()).to_string());
+        Some(format!("{user}\n{}", digest.unwrap_or_default()).into())
+    }
+
+    /// The range that a user's [`live_root`](Self::live_root) keys lie in, by their bytes.
+    pub fn live_roots_of(user: &str) -> Range<String> {
+        format!("{user}\n")..format!("{user}\x0b")
+    }
+
+    /// Its user's name or, for the operator, nothing: how stores index it.
+    pub fn user_key(&self) -> &str {
+        self.user.as_deref().unwrap_or_default()
     }
 
     /// The graph and the kind of worker that it needs, whether or not it has one.

@@ -11,7 +11,7 @@ use futures::{TryStreamExt, future::join_all};
 
 use crate::{
     Server, ServerError, Thread, ThreadQuery,
-    engine::{outlast_store, unless_damaged, worker::Worker},
+    engine::{outlast_store, worker::Worker},
     store::Op,
     thread::Orphans,
 };
@@ -23,18 +23,27 @@ pub const SPAWNED_BY: &str = "parent_run_id";
 pub struct Parent(ThreadId, Arc<Worker>);
 
 impl Server {
-    /// Marks the parent of a thread that is about to be made, if that parent is on this store.
-    pub(crate) async fn adopt(&self, child: &JsonMap) -> Result<Option<Parent>, ServerError> {
+    /// Marks the parent of a thread that is about to be made, if that parent is on this store. If it
+    /// is a user's, it also gives the server to make the thread with, so that the child is theirs too.
+    pub(crate) async fn adopt(
+        &self,
+        child: &JsonMap,
+    ) -> Result<(Option<Self>, Option<Parent>), ServerError> {
         let Some(id) = child.get(Lineage::PARENT).and_then(|id| id.as_str()).map(ThreadId::from)
         else {
-            return Ok(None);
+            return Ok((None, None));
         };
         let worker = self.engine.worker(&id);
+        let parent = match &worker {
+            Some(worker) => Some(worker.thread.lock().clone()).filter(|it| self.may_see(it)),
+            None => self.thread_if_any(&id).await?,
+        };
+        let Some(parent) = parent else { return Ok((None, None)) };
         let is_unmarked = match &worker {
             Some(worker) => !worker.has_children.load(Ordering::Relaxed),
-            // A conversation at the top is most often a program's own, which no store has.
-            None if child.get(Lineage::DEPTH).is_none_or(|depth| depth == 1) => false,
-            None => self.engine.store.thread(&id).await?.is_some_and(|parent| !parent.has_children),
+            None => {
+                !parent.has_children && child.get(Lineage::DEPTH).is_some_and(|depth| depth != 1)
+            }
         };
         if is_unmarked
             && let Err(error @ (ServerError::Store(_) | ServerError::Stopped)) =
@@ -43,7 +52,9 @@ impl Server {
             return Err(error);
         }
         worker.iter().for_each(|worker| worker.has_children.store(true, Ordering::Relaxed));
-        Ok(worker.map(|worker| Parent(id, worker)))
+        let maker =
+            (self.user.is_none() && parent.user.is_some()).then(|| self.as_user_of(&parent));
+        Ok((maker, worker.map(|worker| Parent(id, worker))))
     }
 
     /// A child whose launch was under way when its parent was stopped may have missed the sweep.
@@ -65,7 +76,7 @@ impl Server {
     /// The tokens that a conversation and all the tasks under it have taken, as far as this store
     /// has them. The conversation may be a program's own, which no store has.
     pub async fn tree_usage(&self, id: &ThreadId) -> Result<Usage, ServerError> {
-        let own = unless_damaged(self.engine.store.thread(id).await)?;
+        let own = self.thread_if_any(id).await?;
         let mut usage = own.map(|thread| thread.usage).unwrap_or_default();
         usage += self.usage_below(id).await?;
         Ok(usage)

@@ -43,6 +43,9 @@ impl Server {
     pub async fn review(&self, id: &ThreadId, review: Review) -> Result<Vec<u8>, ServerError> {
         let thread = self.thread(id).await?;
         let run = thread.latest().ok_or_else(|| ServerError::Unfit("it has had no run".into()))?;
+        if review == Review::Apply {
+            self.require_operator("apply a diff")?;
+        }
         if review != Review::Diff && (thread.is_live() || thread.is_stopping()) {
             return Err(ServerError::Busy);
         }

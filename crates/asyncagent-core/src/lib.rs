@@ -1,5 +1,7 @@
 #![doc = include_str!("../README.md")]
 
+#[cfg(feature = "a2a")]
+pub mod a2a;
 mod address;
 mod approval;
 mod client;

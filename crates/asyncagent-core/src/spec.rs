@@ -21,6 +21,9 @@ pub enum Protocol {
     AgentProtocol,
     /// BeamWeaver's run API.
     Beamweaver,
+    /// The Agent2Agent protocol, 1.0 or 0.3. `url` is where the agent's card is found.
+    #[serde(rename = "a2a")]
+    A2a,
 }
 
 /// What a new task knows.
@@ -111,6 +114,7 @@ pub struct AsyncSubAgent {
     /// What it is good for. The model chooses by this.
     pub description: String,
     /// The graph that does the work.
+    #[serde(default)]
     pub graph_id: String,
     /// An Agent Protocol server. Without it, tasks run in-process.
     pub url: Option<String>,
@@ -239,7 +243,12 @@ impl AsyncSubAgent {
         for (field, text) in
             [("name", &self.name), ("description", &self.description), ("graph_id", &self.graph_id)]
         {
-            require(!text.trim().is_empty(), field, "it is empty: give it a value")?;
+            let is_needless = (field, self.protocol) == ("graph_id", Protocol::A2a);
+            require(
+                is_needless || !text.trim().is_empty(),
+                field,
+                "it is missing or empty: give it a value",
+            )?;
         }
         let plain = self.name.trim() == self.name && !self.name.contains(char::is_control);
         require(plain, "name", "remove the control characters, and spaces at either end")?;

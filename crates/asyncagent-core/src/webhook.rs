@@ -10,6 +10,8 @@ pub struct WebhookCall {
     pub url: String,
     /// Whether the URL may lead to a private or loopback address.
     pub allow_private: bool,
+    /// Headers that the receiver has asked for.
+    pub headers: Vec<(&'static str, String)>,
     /// What to post.
     pub body: Value,
 }

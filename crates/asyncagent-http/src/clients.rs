@@ -46,9 +46,11 @@ impl Clients {
             Protocol::Langgraph => Arc::new(Detecting::new(transport)),
             Protocol::AgentProtocol => Arc::new(Threaded::new(transport, AgentProtocol::default())),
             Protocol::Beamweaver => Arc::new(Beamweaver(transport)),
+            #[cfg(feature = "a2a")]
+            Protocol::A2a => Arc::new(crate::a2a::A2a::new(transport)),
             _ => {
                 return Err(
-                    spec.invalid("protocol", "this version of asyncagent-http doesn't speak it")
+                    spec.invalid("protocol", "asyncagent-http was built without the feature `a2a`")
                 );
             }
         };

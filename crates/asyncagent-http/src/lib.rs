@@ -1,5 +1,7 @@
 #![doc = include_str!("../README.md")]
 
+#[cfg(feature = "a2a")]
+mod a2a;
 mod beamweaver;
 mod clients;
 mod credentials;

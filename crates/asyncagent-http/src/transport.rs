@@ -114,9 +114,16 @@ pub struct Request {
     method: Method,
     url: Url,
     body: Option<Arc<[u8]>>,
+    headers: HeaderMap,
 }
 
 impl Request {
+    /// A request to exactly this URL.
+    #[cfg(feature = "a2a")]
+    pub fn new(method: Method, url: Url, headers: HeaderMap) -> Self {
+        Self { method, url, body: None, headers }
+    }
+
     pub fn query(mut self, query: &str) -> Self {
         self.url.set_query(Some(query));
         self
@@ -134,8 +141,8 @@ impl Request {
 }
 
 pub struct Transport {
-    base: Url,
-    headers: HeaderMap,
+    pub base: Url,
+    pub headers: HeaderMap,
     pub limits: Limits,
     http: OnceCell<reqwest::Client>,
     #[cfg(feature = "simulation")]
@@ -165,7 +172,7 @@ impl Transport {
         }
         let mut url = self.base.clone();
         url.set_path(&path);
-        Ok(Request { method: Method::GET, url, body: None })
+        Ok(Request { method: Method::GET, url, body: None, headers: HeaderMap::new() })
     }
 
     pub fn post(&self, segments: &[&str]) -> Result<Request, ClientError> {
@@ -190,7 +197,7 @@ impl Transport {
             let mut builder = reqwest::Client::builder()
                 .default_headers(self.headers.clone())
                 .redirect(policy)
-                .connect_timeout(self.limits.deadline / 2)
+                .connect_timeout((self.limits.deadline / 2).min(Duration::from_secs(60)))
                 .read_timeout(self.limits.deadline)
                 // Under the five seconds after which uvicorn closes an idle connection.
                 .pool_idle_timeout(Duration::from_secs(4));
@@ -217,6 +224,7 @@ impl Transport {
 
     async fn send(&self, request: &Request) -> Result<Response, Fault> {
         let mut sent = reqwest::Request::new(request.method.clone(), request.url.clone());
+        sent.headers_mut().clone_from(&request.headers);
         if let Some(body) = &request.body {
             sent.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
             *sent.body_mut() = Some(body.to_vec().into());

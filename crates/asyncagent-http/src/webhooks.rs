@@ -57,7 +57,10 @@ impl WebhookSender for Webhooks {
                 builder.build().map_err(root_cause)
             });
         let client = client.await.map_err(WebhookError::Failed)?;
-        let response = client.post(url).header("webhook-id", call.id).json(&call.body).send().await;
+        let request = client.post(url).header("webhook-id", call.id).json(&call.body);
+        let request =
+            call.headers.into_iter().fold(request, |it, (name, value)| it.header(name, value));
+        let response = request.send().await;
         match response.map(|response| response.status()).map_err(root_cause) {
             Ok(status) if status.is_success() => Ok(()),
             Ok(status) if status.is_redirection() || status == 410 => {

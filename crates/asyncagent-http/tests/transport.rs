@@ -232,6 +232,7 @@ async fn a_search_reads_every_page() {
 async fn a_webhook_reaches_loopback_only_when_that_is_allowed() {
     let (receiver, sender) = (always(ok(json!({}))).await, Webhooks::default());
     let call = |url: String, allow_private| WebhookCall {
+        headers: Vec::new(),
         id: "w1".into(),
         url,
         allow_private,

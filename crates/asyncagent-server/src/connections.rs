@@ -87,6 +87,13 @@ impl Drop for Place {
     }
 }
 
+/// Whether a request may stay with a run or a feed.
+pub fn stays(path: &str) -> bool {
+    let mut segments = path.trim_end_matches('/').rsplit('/');
+    matches!(segments.next(), Some("stream" | "join" | "wait" | "changes" | "events"))
+        || segments.next() == Some("a2a")
+}
+
 pub async fn serve(listener: TcpListener, router: Router, stopping: impl Future<Output = ()>) {
     let clients = Arc::new(Clients {
         open: Mutex::default(),
@@ -156,8 +163,7 @@ impl Clients {
         if !request.body().is_end_stream() {
             request.extensions_mut().insert(client.clone());
         }
-        let route = request.uri().path().rsplit('/').next();
-        let stays = matches!(route, Some("stream" | "join" | "wait" | "changes"));
+        let stays = stays(request.uri().path());
         // The rest are for requests that end at once, such as a cancel.
         let most = self.limit * 7 / 8;
         let is_refused = stays && self.staying.fetch_add(1, Ordering::Relaxed) >= most;

@@ -12,7 +12,7 @@ pub type Result<T, E = Refusal> = std::result::Result<T, E>;
 
 #[derive(Debug)]
 pub struct Refusal {
-    status: StatusCode,
+    pub status: StatusCode,
     pub text: String,
 }
 
@@ -48,7 +48,10 @@ impl From<ServerError> for Refusal {
             | ServerError::NoWebhookSender
             | ServerError::BadAnswer(_) => StatusCode::UNPROCESSABLE_ENTITY,
             // Asking again soon won't help while those tasks live.
-            ServerError::Limit { name: "max_tasks", .. } => StatusCode::CONFLICT,
+            ServerError::Limit { name: "max_tasks" | "max_tasks_per_user", .. } => {
+                StatusCode::CONFLICT
+            }
+            ServerError::Forbidden(_) => StatusCode::FORBIDDEN,
             ServerError::TooLarge { .. } => StatusCode::PAYLOAD_TOO_LARGE,
             ServerError::Limit { .. } => StatusCode::TOO_MANY_REQUESTS,
             ServerError::Stopped | ServerError::Store(_) => StatusCode::SERVICE_UNAVAILABLE,

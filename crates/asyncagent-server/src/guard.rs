@@ -1,26 +1,66 @@
-//! Who may call.
+//! Who may call, and as whom.
 
+use std::{collections::HashMap, sync::Arc};
+
+use asyncagent_asgi_local::{User, open_files};
 use asyncagent_core::is_loopback;
 use axum::{
+    body::Body,
     extract::{Request, State},
-    http::{StatusCode, header, uri::Authority},
+    http::{HeaderMap, StatusCode, header, request::Parts, uri::Authority},
     middleware::Next,
     response::Response,
 };
 use constant_time_eq::constant_time_eq;
-use secrecy::ExposeSecret;
+use futures::future::BoxFuture;
+use http_body_util::BodyExt;
+use parking_lot::Mutex;
+use secrecy::{ExposeSecret, SecretString};
 use tower_http::cors::{AllowOrigin, CorsLayer};
 
 use crate::{
-    Api,
     api::App,
+    connections::stays,
     error::{Refusal, Result},
+    intake::Intake,
 };
 
-pub async fn check(State(app): State<App>, mut request: Request, next: Next) -> Result<Response> {
-    admit(&app, &request)?;
-    let _room = app.intake.read(&mut request).await?;
-    Ok(next.run(request).await)
+type Identify = dyn Fn(Parts) -> BoxFuture<'static, Result<User, String>> + Send + Sync;
+
+pub const NO_KEY: &str =
+    "the API key is missing or wrong: send it as `x-api-key` or a bearer token";
+
+#[derive(Default)]
+pub struct Guard {
+    pub api_key: Option<SecretString>,
+    pub identify: Option<Box<Identify>>,
+    pub hosts: Vec<String>,
+    pub origins: Vec<String>,
+    intake: Intake,
+    /// For each user, something that each of their open streams and waits holds a clone of.
+    staying: Mutex<HashMap<String, Arc<()>>>,
+}
+
+pub async fn check(
+    State(state): State<Arc<(Guard, App)>>,
+    request: Request,
+    next: Next,
+) -> Result<Response> {
+    let ((guard, app), (mut parts, body)) = (&*state, request.into_parts());
+    let user = guard.admit(&parts).await?;
+    let place = user
+        .as_ref()
+        .filter(|_| stays(parts.uri.path()))
+        .map(|it| guard.place_for(it))
+        .transpose()?;
+    let server = user.map_or_else(|| app.server.clone(), |user| app.server.as_user(user));
+    parts.extensions.insert(App { server, settings: app.settings.clone() });
+    let mut request = Request::from_parts(parts, body);
+    let _room = guard.intake.read(&mut request).await?;
+    let response = next.run(request).await;
+    let Some(place) = place else { return Ok(response) };
+    // The closure owns the place, so that lasts as long as the body does.
+    Ok(response.map(|body| Body::new(body.map_err(move |error| (&place, error).1))))
 }
 
 /// It goes outside the guard, since a browser's first question carries no key.
@@ -34,52 +74,82 @@ pub fn cors(origins: &[String]) -> CorsLayer {
         .max_age(std::time::Duration::from_secs(600))
 }
 
-fn admit(api: &Api, request: &Request) -> Result<()> {
-    let header =
-        |name: &str| request.headers().get(name).map(|value| value.to_str().unwrap_or("?"));
-    let host = header(header::HOST.as_str()).or(request.uri().authority().map(Authority::as_str));
-
-    if let Some(origin) = header("origin") {
-        let same = origin
-            .split_once("://")
-            .zip(host)
-            .is_some_and(|((_, origin), host)| origin.eq_ignore_ascii_case(host));
-        if !same && !api.origins.iter().any(|allowed| allowed.eq_ignore_ascii_case(origin)) {
-            return Err(Refusal::new(
-                StatusCode::FORBIDDEN,
-                "a page from another origin may not call this server",
-            ));
-        }
-    }
-
-    let Some(key) = &api.api_key else {
-        // A hostile page can point its own name at loopback, but can't hide that name.
-        return match host.is_none_or(|host| is_allowed(api, host)) {
-            true => Ok(()),
-            false => Err(Refusal::new(
-                StatusCode::FORBIDDEN,
-                "without an API key, this server answers only to a loopback `Host`",
-            )),
-        };
-    };
-    let bearer = header("authorization")
-        .and_then(|value| value.split_once(' '))
-        .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-    let mut offered = header("x-api-key").into_iter().chain(bearer.map(|(_, token)| token.trim()));
-    let is_key = |offered: &str| {
-        !offered.is_empty() && constant_time_eq(offered.as_bytes(), key.expose_secret().as_bytes())
-    };
-    match offered.any(is_key) || matches!(request.uri().path(), "/ok" | "/ready") {
-        true => Ok(()),
-        false => Err(Refusal::new(
-            StatusCode::UNAUTHORIZED,
-            "the API key is missing or wrong: send it as `x-api-key` or a bearer token",
-        )),
-    }
+/// What a request has as `x-api-key`, and as a bearer token.
+pub fn credentials(headers: &HeaderMap) -> impl Iterator<Item = &str> {
+    let header = |name| headers.get(name)?.to_str().ok();
+    let bearer = header("authorization").and_then(|value| value.split_once(' '));
+    let token =
+        bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, it)| it.trim());
+    header("x-api-key").into_iter().chain(token).filter(|it| !it.is_empty())
 }
 
-fn is_allowed(api: &Api, host: &str) -> bool {
-    let Ok(authority) = host.parse::<Authority>() else { return false };
-    let name = authority.host();
-    is_loopback(name) || api.hosts.iter().any(|allowed| allowed.eq_ignore_ascii_case(name))
+pub fn has_key(headers: &HeaderMap, key: &SecretString) -> bool {
+    credentials(headers)
+        .any(|offered| constant_time_eq(offered.as_bytes(), key.expose_secret().as_bytes()))
+}
+
+impl Guard {
+    pub fn is_open(&self) -> bool {
+        self.api_key.is_none() && self.identify.is_none()
+    }
+
+    /// `None` is the operator.
+    async fn admit(&self, request: &Parts) -> Result<Option<User>> {
+        let header =
+            |name: &str| request.headers.get(name).map(|value| value.to_str().unwrap_or("?"));
+        let host = header(header::HOST.as_str()).or(request.uri.authority().map(Authority::as_str));
+        let forbid = |why| Err(Refusal::new(StatusCode::FORBIDDEN, why));
+        if let Some(origin) = header("origin") {
+            let same = origin
+                .split_once("://")
+                .zip(host)
+                .is_some_and(|((_, origin), host)| origin.eq_ignore_ascii_case(host));
+            if !same && !self.origins.iter().any(|allowed| allowed.eq_ignore_ascii_case(origin)) {
+                return forbid("a page from another origin may not call this server");
+            }
+        }
+        // Only this process can have put it there, as it does for a hosted graph's own calls.
+        if let Some(user) = request.extensions.get::<User>() {
+            return Ok(Some(user.clone()));
+        }
+        if self.is_open() {
+            // A hostile page can point its own name at loopback, but can't hide that name.
+            return match host.is_none_or(|host| self.is_allowed(host)) {
+                true => Ok(None),
+                false => {
+                    forbid("without an API key, this server answers only to a loopback `Host`")
+                }
+            };
+        }
+        let is_operator = self.api_key.as_ref().is_some_and(|key| has_key(&request.headers, key));
+        if is_operator || matches!(request.uri.path(), "/ok" | "/ready") {
+            return Ok(None);
+        }
+        let user = match &self.identify {
+            Some(identify) => identify(request.clone()).await,
+            None => Err(NO_KEY.into()),
+        };
+        user.map(Some).map_err(|why| Refusal::new(StatusCode::UNAUTHORIZED, why))
+    }
+
+    fn is_allowed(&self, host: &str) -> bool {
+        let Ok(authority) = host.parse::<Authority>() else { return false };
+        let name = authority.host();
+        is_loopback(name) || self.hosts.iter().any(|allowed| allowed.eq_ignore_ascii_case(name))
+    }
+
+    /// One user's streams must leave room for everyone else's.
+    fn place_for(&self, user: &User) -> Result<Arc<()>> {
+        let (mut staying, most) = (self.staying.lock(), open_files::for_clients() / 4);
+        if staying.len() == staying.capacity() {
+            staying.retain(|_, places| Arc::strong_count(places) > 1);
+            let kept = staying.len();
+            staying.reserve(kept);
+        }
+        let places = staying.entry(user.name().into()).or_default();
+        let why = || format!("a user may have {most} streams and waits open at once: close some");
+        (Arc::strong_count(places) <= most)
+            .then(|| places.clone())
+            .ok_or_else(|| Refusal::new(StatusCode::TOO_MANY_REQUESTS, why()))
+    }
 }

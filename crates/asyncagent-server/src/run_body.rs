@@ -14,7 +14,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::{
-    Api,
+    api::App,
     error::{Refusal, Result},
     extract::{canonical, or_default, refuse_options, require_uuid},
     routes::assistants,
@@ -105,7 +105,7 @@ pub enum Presence {
 impl RunBody {
     pub async fn create(
         mut self,
-        api: &Api,
+        api: &App,
         thread: Option<ThreadId>,
         headers: &HeaderMap,
         presence: Presence,
@@ -113,9 +113,7 @@ impl RunBody {
         let attended = matches!(presence, Presence::Waiting | Presence::Streaming);
         let open_dialect = thread.is_none() && self.assistant_id.is_none();
         let named = thread.or_else(|| self.thread_id.as_deref().map(canonical));
-        let key = headers
-            .get("idempotency-key")
-            .map(|key| Uuid::new_v5(&Uuid::NAMESPACE_OID, key.as_bytes()));
+        let key = headers.get("idempotency-key").map(|key| id_for_key(api, key.as_bytes()));
         self.run_id = self.run_id.or(key);
         let temporary = match self.on_completion {
             Some(OnCompletion::Delete) if !attended || named.is_some() => {
@@ -151,7 +149,7 @@ impl RunBody {
 
     async fn into_run(
         mut self,
-        api: &Api,
+        api: &App,
         thread_id: &ThreadId,
         open_dialect: bool,
         creates: bool,
@@ -231,6 +229,15 @@ impl RunBody {
     }
 }
 
+/// Two users may choose the same key.
+pub fn id_for_key(api: &App, key: &[u8]) -> Uuid {
+    let space = api
+        .server
+        .user()
+        .map_or(Uuid::NAMESPACE_OID, |user| Uuid::new_v5(&Uuid::nil(), user.name().as_bytes()));
+    Uuid::new_v5(&space, key)
+}
+
 #[derive(Deserialize)]
 struct Tuning {
     recursion_limit: Option<std::num::NonZeroU32>,
@@ -289,15 +296,15 @@ fn answer(resume: Value) -> Answer {
     }
 }
 
-fn webhook(api: &Api, url: String) -> Result<Webhook> {
+pub fn webhook(api: &App, url: String) -> Result<Webhook> {
     let parsed = parse_http_url(&url)
         .map_err(|problem| Refusal::invalid(format!("`webhook`: {problem}")))?;
-    if has_private_host(&parsed) && !api.private_webhooks {
+    if has_private_host(&parsed) && !api.settings.private_webhooks {
         return Err(Refusal::invalid(
             "`webhook` leads to a private or loopback address, and `allow_private_webhooks` is off",
         ));
     }
-    Ok(Webhook { url, allow_private: api.private_webhooks })
+    Ok(Webhook { url, allow_private: api.settings.private_webhooks })
 }
 
 fn timeout(seconds: f64) -> Result<Duration> {
@@ -309,7 +316,7 @@ fn timeout(seconds: f64) -> Result<Duration> {
 }
 
 /// Some clients send the whole conversation each time. A message's id tells what is new.
-async fn drop_stored_messages(api: &Api, thread_id: &ThreadId, run: &mut NewRun) -> Result<()> {
+async fn drop_stored_messages(api: &App, thread_id: &ThreadId, run: &mut NewRun) -> Result<()> {
     if run.messages.iter().all(|message| message.id.is_none()) {
         return Ok(());
     }

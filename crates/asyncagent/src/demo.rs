@@ -153,7 +153,7 @@ pub struct Options {
 }
 
 pub async fn run(Options { serve, listen }: Options) -> Result<()> {
-    let door = if serve { Some(listen.bind().await?) } else { None };
+    let door = if serve { Some(listen.bind(false).await?) } else { None };
     say(
         "The model in this demo is scripted. The engine, the tools and the workers are the real ones.",
     );

@@ -87,6 +87,9 @@ impl Source {
             if let Some(tokens) = config.limits.tree_token_budget {
                 builder = builder.tree_token_budget(tokens);
             }
+            if let Some(limit) = config.limits.max_tasks_per_user {
+                builder = builder.max_tasks_per_user(limit);
+            }
             if let Some(limit) = config.limits.max_queued {
                 builder = builder.max_queued(limit);
             }

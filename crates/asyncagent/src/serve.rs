@@ -1,7 +1,7 @@
 use std::{io, net::SocketAddr};
 
 use anyhow::{Context, Result, bail};
-use asyncagent_server::Api;
+use asyncagent_server::{Accounts, Api, Jwt, User};
 use metrics_exporter_prometheus::PrometheusHandle;
 use tokio::{
     net::{TcpListener, TcpSocket, lookup_host},
@@ -40,13 +40,16 @@ pub struct Door {
 }
 
 impl Listen {
-    pub async fn bind(self) -> Result<Door> {
+    pub async fn bind(self, has_users: bool) -> Result<Door> {
         let (listen, api_key) = (self.listen, variable(KEY_VARIABLE));
         let address = lookup_host(&listen).await.ok().and_then(|mut addresses| addresses.next());
         let address = address.with_context(|| {
             format!("`{listen}` is not an address: write it like 127.0.0.1:2024")
         })?;
-        if api_key.is_none() && !address.ip().is_loopback() {
+        if api_key.as_deref().is_some_and(|key| !can_be_sent(key)) {
+            bail!("{KEY_VARIABLE} {UNSENDABLE}");
+        }
+        if api_key.is_none() && !has_users && !address.ip().is_loopback() {
             bail!(
                 "other machines can reach {address}: set {KEY_VARIABLE} to a long random key, or listen on 127.0.0.1"
             );
@@ -71,14 +74,47 @@ impl Door {
     }
 }
 
+const UNSENDABLE: &str = "must be printable ASCII, since it is sent in a header";
+
+fn can_be_sent(key: &str) -> bool {
+    !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic() || byte == b' ')
+}
+
+fn accounts(config: &Config) -> Result<Option<Accounts>> {
+    let (mut accounts, mut taken) = (Accounts::default(), Vec::from_iter(variable(KEY_VARIABLE)));
+    for (name, key) in &config.server.keys {
+        let (mistake, key) =
+            (|problem| config.mistake(&["server", "keys", name], problem), key.trim().to_owned());
+        if !can_be_sent(&key) {
+            return Err(mistake(format!("the key of `{name}` can't be empty, and {UNSENDABLE}")));
+        }
+        if taken.contains(&key) {
+            return Err(mistake(format!(
+                "the key of `{name}` is also another user's, or the operator's"
+            )));
+        }
+        accounts = accounts.with_key(User::new(name).map_err(mistake)?, &key);
+        taken.push(key);
+    }
+    if let Some(given) = &config.server.jwt {
+        let jwt = Jwt::new(&given.issuer, &given.audience, &given.jwks_url);
+        accounts = accounts.with_jwt(
+            jwt.map_err(|problem| config.mistake(&["server", "jwt", "jwks_url"], problem))?,
+        );
+    }
+    Ok((!config.server.keys.is_empty() || config.server.jwt.is_some()).then_some(accounts))
+}
+
 pub async fn run(Options { listen, source }: Options) -> Result<()> {
     let config = Config::load(source.config_path(), None)?;
-    let (door, stop) = (listen.bind().await?, terminal::stop_requested()?);
+    let accounts = accounts(&config)?;
+    let (door, stop) = (listen.bind(accounts.is_some()).await?, terminal::stop_requested()?);
     let server = source.open(Some(&config)).await?;
     agents::register(&config, &server).await?;
     let served = sharing::announce(&source, &config);
 
     let api = Api::new(server.clone()).allow_private_webhooks(config.server.allow_private_webhooks);
+    let api = accounts.into_iter().fold(api, Api::with_accounts);
     terminal::say(&format!("Serving {} on {}", server.graph_ids().join(", "), door.url()?));
     let serving = door.open(config.server.allow_origins.iter().fold(api, Api::allow_origin));
     tokio::select! {

@@ -134,7 +134,7 @@ fn carry_out(engine: &Arc<Engine>, thread_id: &ThreadId, change: &Change, offer:
         }
     };
     engine.events.publish(
-        thread_id,
+        (thread_id, change.user.as_ref()),
         thread,
         change.runs.iter().chain(&change.deleted_runs),
         match_workers,

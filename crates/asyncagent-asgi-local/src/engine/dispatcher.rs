@@ -55,10 +55,11 @@ async fn dispatch(
     if room == 0 || !backlog.swap(false, Ordering::SeqCst) {
         return Ok(());
     }
-    let threads = engine.store.unclaimed(&hosted.id, need, room).await?;
+    let after = hosted.last_served.lock().clone();
+    let threads = engine.store.unclaimed(&hosted.id, need, &after, room).await?;
     let claims: Vec<_> = threads
         .iter()
-        .map_while(|thread_id| {
+        .map_while(|(thread_id, _)| {
             let offer = match need {
                 Need::Standby => hosted.offer(engine, None),
                 _ => hosted.try_offer(engine)?,
@@ -70,6 +71,9 @@ async fn dispatch(
 
     let more = threads.len() == room || claims.len() < threads.len();
     if need == Need::Run {
+        if let Some((_, user)) = threads[..claims.len()].last() {
+            hosted.last_served.lock().clone_from(user);
+        }
         let left =
             |queued: usize| Some(if more { queued.saturating_sub(claims.len()).max(1) } else { 0 });
         let _ = hosted.queued.fetch_update(Ordering::Relaxed, Ordering::Relaxed, left);

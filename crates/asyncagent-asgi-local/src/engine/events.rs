@@ -34,6 +34,11 @@ pub struct StatusChange {
     /// How many notes it has sent. Each new one is announced.
     #[serde(default, skip_serializing_if = "is_default")]
     pub notes: usize,
+    /// Whether this tells only that the thread is gone, to a reader [who has asked](Changes::with_deletions).
+    #[serde(skip)]
+    pub is_deletion: bool,
+    #[serde(skip)]
+    user: Option<Arc<str>>,
 }
 
 impl StatusChange {
@@ -141,9 +146,9 @@ impl Events {
         Subscription { events, thread_id, topic: Some(topic), writes, tokens: 0 }
     }
 
-    pub fn changes(&self, after: Option<Cursor>) -> Changes {
+    pub fn changes(&self, after: Option<Cursor>, user: Option<Arc<str>>) -> Changes {
         let cursor = after.unwrap_or_else(|| self.feed.value.lock().end);
-        Changes { feed: self.feed.clone(), cursor }
+        Changes { feed: self.feed.clone(), cursor, user, wants_deletions: false }
     }
 
     /// `thread` is the thread as it is now, if that is at hand.
@@ -165,7 +170,7 @@ impl Events {
     /// Whoever sees what `first` does, and then reads the feed, finds these runs there.
     pub fn publish<'a>(
         &self,
-        thread_id: &ThreadId,
+        (thread_id, user): (&ThreadId, Option<&Arc<str>>),
         thread: Option<&Arc<Thread>>,
         runs: impl Iterator<Item = &'a Arc<Run>>,
         first: impl FnOnce(),
@@ -173,16 +178,21 @@ impl Events {
         self.feed.change(|feed| {
             first();
             let before = feed.end;
-            for run in runs {
+            let of_runs =
+                runs.map(|run| (run.id.clone(), run.status.clone(), run.notes.len(), false));
+            let deletion = thread.is_none().then(|| ("".into(), Status::Cancelled, 0, true));
+            for (run_id, status, notes, is_deletion) in of_runs.chain(deletion) {
                 if feed.recent.len() == KEPT {
                     feed.recent.pop_front();
                 }
-                let (thread_id, run_id) = (thread_id.clone(), run.id.clone());
+                let (thread_id, user) = (thread_id.clone(), user.cloned());
                 feed.recent.push_back(StatusChange {
                     thread_id,
                     run_id,
-                    status: run.status.clone(),
-                    notes: run.notes.len(),
+                    status,
+                    notes,
+                    is_deletion,
+                    user,
                 });
                 feed.end.position += 1;
             }
@@ -272,9 +282,17 @@ impl Drop for Subscription {
 pub struct Changes {
     feed: Arc<Watched<Feed>>,
     cursor: Cursor,
+    user: Option<Arc<str>>,
+    wants_deletions: bool,
 }
 
 impl Changes {
+    /// Also tells of each thread that is deleted.
+    #[must_use]
+    pub fn with_deletions(self) -> Self {
+        Self { wants_deletions: true, ..self }
+    }
+
     /// Where to resume from.
     pub fn cursor(&self) -> Cursor {
         self.cursor
@@ -283,8 +301,15 @@ impl Changes {
     /// Waits for the next change. `None` means that some were missed, so look at everything
     /// again. Cancel-safe.
     pub async fn next(&mut self) -> Option<StatusChange> {
-        let (cursor, change) = self.feed.until(|feed| feed.after(self.cursor)).await;
-        self.cursor = cursor;
-        change
+        loop {
+            let (cursor, change) = self.feed.until(|feed| feed.after(self.cursor)).await;
+            self.cursor = cursor;
+            let change = change?;
+            if (self.user.is_none() || self.user == change.user)
+                && (self.wants_deletions || !change.is_deletion)
+            {
+                return Some(change);
+            }
+        }
     }
 }

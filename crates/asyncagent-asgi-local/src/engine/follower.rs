@@ -64,7 +64,7 @@ async fn check_workers(
     // Workers are picked before the read, so that a newer one isn't judged by old news.
     let workers: Vec<_> =
         thread_ids.iter().filter_map(|id| Some((id, engine.worker(id)?))).collect();
-    let server = Server { engine: engine.clone() };
+    let server = Server::of(engine);
     let query = ThreadQuery { ids: Some(thread_ids.to_vec()), ..ThreadQuery::default() };
     let threads = outlast_store(|| server.search(&query)).await?;
     let threads: HashMap<_, _> =
@@ -83,7 +83,8 @@ async fn check_workers(
     for thread_id in thread_ids {
         let thread = threads.get(thread_id);
         let runs = thread.iter().flat_map(|thread| thread.last.iter().chain(&thread.current));
-        engine.events.publish(thread_id, thread, runs, || {});
+        let user = thread.and_then(|thread| thread.user.as_ref());
+        engine.events.publish((thread_id, user), thread, runs, || {});
     }
     // A deleted or damaged thread leaves no run to name.
     if thread_ids.iter().any(|id| !threads.contains_key(id)) {

@@ -5,6 +5,7 @@ use std::sync::{
     atomic::{AtomicBool, AtomicUsize, Ordering},
 };
 
+use parking_lot::Mutex;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 
 use super::Engine;
@@ -21,6 +22,8 @@ pub struct Hosted {
     backlog: [AtomicBool; 2],
     /// About how many runs wait for a slot.
     pub queued: AtomicUsize,
+    /// The user whose queued run was the last to start. The next user has the next turn.
+    pub last_served: Mutex<String>,
     /// Whether its work is left to other nodes.
     is_left: AtomicBool,
 }
@@ -34,6 +37,7 @@ impl Hosted {
             slots,
             backlog: Default::default(),
             queued: 0.into(),
+            last_served: Mutex::default(),
             is_left: false.into(),
         }
     }

@@ -24,7 +24,7 @@ use std::{
     time::Duration,
 };
 
-use asyncagent_core::{RunId, ThreadId, TraceHeaders};
+use asyncagent_core::{ThreadId, TraceHeaders};
 use backon::{ExponentialBuilder, Retryable};
 use futures::FutureExt;
 use parking_lot::{Mutex, RwLock};
@@ -33,7 +33,7 @@ use tokio_util::sync::CancellationToken;
 
 use self::{causes::Causes, committer::Request, events::Events, hosted::Hosted, worker::Worker};
 use crate::{
-    Run, ServerError,
+    ServerError,
     live::Stages,
     store::{Owner, Store, StoreError},
 };
@@ -49,6 +49,7 @@ pub struct Engine {
     pub left: RwLock<BTreeSet<String>>,
     pub slots: Arc<Semaphore>,
     pub max_queued: usize,
+    pub max_tasks_per_user: usize,
     pub tree_token_budget: Option<u64>,
     pub workers: Mutex<HashMap<ThreadId, Arc<Worker>>>,
     pub causes: Causes,
@@ -94,13 +95,6 @@ impl Engine {
 
     pub fn worker(&self, thread_id: &ThreadId) -> Option<Arc<Worker>> {
         self.workers.lock().get(thread_id).cloned()
-    }
-
-    /// The run, if it is at work in this process. That another process has just stopped it may
-    /// not be known yet, but its subscribers are then about to be told.
-    pub fn running_here(&self, thread_id: &ThreadId, id: &RunId) -> Option<Arc<Run>> {
-        let worker = self.worker(thread_id).filter(|worker| !worker.stop.is_cancelled())?;
-        worker.thread.lock().current.clone().filter(|run| run.id == *id)
     }
 
     /// Runs a background loop until the token is cancelled. A loop that holds the engine only while

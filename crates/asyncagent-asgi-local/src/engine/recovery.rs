@@ -59,7 +59,7 @@ async fn start_in_turn(engine: &Arc<Engine>) -> Result<(), ServerError> {
     let graphs: Vec<_> = engine.graphs.read().values().cloned().collect();
     let mut suspects = Vec::new();
     for hosted in graphs.iter().filter(|hosted| !hosted.is_left()) {
-        for id in engine.store.unclaimed(&hosted.id, Need::Suspect, usize::MAX).await? {
+        for (id, _) in engine.store.unclaimed(&hosted.id, Need::Suspect, "", usize::MAX).await? {
             let thread = unless_damaged(engine.store.thread(&id).await)?;
             suspects.extend(thread.and_then(|thread| Some((thread.current.clone()?, hosted))));
         }

@@ -86,7 +86,7 @@ async fn attempt(
     };
     let mut retry_at = None;
     if let Some(webhook) = run.settings.webhook.clone() {
-        let body = match payload(&engine, &id, &run).await {
+        let (headers, body) = match contents(&engine, &id, &run).await {
             Err(error @ ServerError::Damaged(_)) => {
                 tracing::error!(thread_id = %run.thread_id, run_id = %run.id, %error, "a webhook is given up");
                 return Ok(engine.store.settle_webhook(&id, None).await?);
@@ -97,6 +97,7 @@ async fn attempt(
             id: id.clone(),
             url: webhook.url,
             allow_private: webhook.allow_private,
+            headers,
             body,
         };
         let sent = sender.send(call).await;
@@ -117,6 +118,18 @@ async fn attempt(
         }
     }
     Ok(engine.store.settle_webhook(&id, retry_at).await?)
+}
+
+async fn contents(
+    engine: &Arc<Engine>,
+    id: &str,
+    run: &Run,
+) -> Result<(Vec<(&'static str, String)>, Value), ServerError> {
+    #[cfg(feature = "a2a")]
+    if let Some(push) = crate::a2a::Push::of(run) {
+        return push.notification(&crate::Server::of(engine), run).await;
+    }
+    Ok((Vec::new(), payload(engine, id, run).await?))
 }
 
 /// The fields of LangGraph's payload, without the run's context, which may hold secrets.

@@ -191,7 +191,7 @@ async fn work(
     messages: Option<Vec<Message>>,
 ) -> Result<(), ServerError> {
     if let Some(orphans) = &thread.orphans {
-        Server { engine: engine.clone() }.stop_orphans(&thread.id, orphans).boxed().await?;
+        Server::of(engine).stop_orphans(&thread.id, orphans).boxed().await?;
         outlast_store(|| engine.submit(&thread.id, Op::Swept { owner: worker.owner }, None))
             .await?;
         if thread.current.is_none() && !thread.standby {

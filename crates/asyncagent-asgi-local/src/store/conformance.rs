@@ -1,5 +1,6 @@
 //! The test suite that every [`Store`] passes. It panics at the first fault.
 
+use crate::User;
 use std::time::Duration;
 
 use asyncagent_core::{
@@ -42,6 +43,7 @@ pub async fn check_store<S: Store>(mut open: impl AsyncFnMut() -> S) {
     a_batch_is_decided_in_order(&store).await;
     let left_running = claims_are_exclusive_and_found_in_order(&store).await;
     webhooks_are_leased_until_settled(&store).await;
+    users_are_apart_and_take_turns(&store).await;
     a_common_tag_finds_all_its_threads(&store).await;
     assert_eq!(store.abandoned().await.unwrap(), []);
     store.close().await;
@@ -301,12 +303,53 @@ async fn a_batch_is_decided_in_order(store: &impl Store) {
     assert_eq!(store.thread(&"three".into()).await.unwrap(), None);
 }
 
+async fn users_are_apart_and_take_turns(store: &impl Store) {
+    let launch = |user: &str, id: &str| {
+        let op = create(NewRun::new("shared", [Message::human("hi")]), None).into();
+        (id.into(), Op::For { user: User::new(user).unwrap().into(), max_live: 2, op })
+    };
+    let batch =
+        [("al", "a1"), ("al", "a2"), ("al", "a3"), ("alice", "b1"), ("alice", "a1"), ("é", "c1")];
+    let outcomes =
+        store.commit(batch.map(|(user, id)| launch(user, id)).into(), clock::now()).await;
+    let errors = Vec::from_iter(outcomes.unwrap().into_iter().map(Result::err));
+    let full = Some(ServerError::Limit { name: "max_tasks_per_user", limit: 2 });
+    assert_eq!(
+        errors,
+        [None, None, full.clone(), None, Some(ServerError::NoThread("a1".into())), None]
+    );
+    assert_eq!(
+        store.commit(vec![launch("al", "a3")], clock::now()).await.unwrap()[0].clone().err(),
+        full
+    );
+    apply(store, &"o1".into(), create(NewRun::new("shared", [Message::human("hi")]), None)).await;
+
+    for (after, order) in
+        [("", "a1 a2 b1 c1 o1"), ("al", "b1 c1 o1 a1 a2"), ("é", "o1 a1 a2 b1 c1")]
+    {
+        let found = store.unclaimed("shared", Need::Run, after, 9).await.unwrap();
+        assert_eq!(Vec::from_iter(found.iter().map(|(id, _)| id.as_str())).join(" "), order);
+    }
+    for sort_by in [SortBy::UpdatedAt, SortBy::CreatedAt, SortBy::Id] {
+        let query = ThreadQuery { user: Some("al".into()), sort_by, ..ThreadQuery::default() };
+        let found = store.search(&query).await.unwrap();
+        assert_eq!(Vec::from_iter(found.iter().map(|it| it.id().as_str())), ["a2", "a1"]);
+        assert_eq!(store.count(&query).await, Ok(2));
+    }
+    let runs =
+        store.runs(&RunQuery { user: Some("alice".into()), ..RunQuery::default() }).await.unwrap();
+    assert!(matches!(&runs[..], [Found::Whole(run)] if run.thread_id.as_str() == "b1"), "{runs:?}");
+}
+
 async fn claims_are_exclusive_and_found_in_order(store: &impl Store) -> ThreadId {
     let ids = ["z", "y", "x"].map(ThreadId::from);
     for id in &ids {
         apply(store, id, create(NewRun::new("queued", [Message::human("hi")]), None)).await;
     }
-    let unclaimed = async || store.unclaimed("queued", Need::Run, 2).await.unwrap();
+    let unclaimed = async || {
+        let found = store.unclaimed("queued", Need::Run, "", 2).await.unwrap();
+        Vec::from_iter(found.into_iter().map(|(id, _)| id))
+    };
     assert_eq!(unclaimed().await, ids[..2]);
     assert_eq!(store.count_queued("queued").await, Ok(ids.len()));
     let claim = |epoch| Op::Claim {

@@ -10,11 +10,37 @@ use super::{
     edit::Edit,
     tags,
 };
-use crate::{NewRun, RunSettings, ServerError, Strategy, Thread, thread::Orphans};
+use crate::{NewRun, RunSettings, ServerError, Strategy, Thread, User, thread::Orphans};
 
 /// What an operation does to a thread.
 pub fn decide(id: &ThreadId, facts: Facts, op: Op, now: Timestamp) -> Result<Change, ServerError> {
-    let Facts { thread, run: wanted, live_under_root, damage } = facts;
+    let Op::For { user, max_live, op } = op else { return decide_for(None, id, facts, op, now) };
+    if facts
+        .thread
+        .as_ref()
+        .map_or(facts.damage.is_some(), |it| it.user.as_ref() != Some(&user.name))
+    {
+        let creates = matches!(*op, Op::CreateThread { .. });
+        return Err(if creates { ServerError::ThreadExists } else { ServerError::NoThread }(
+            id.clone(),
+        ));
+    }
+    let is_full = facts.live_of_user >= max_live;
+    let change = decide_for(Some(&user), id, facts, *op, now)?;
+    match is_full && change.dirty && change.subject.is_some() {
+        true => Err(ServerError::Limit { name: "max_tasks_per_user", limit: max_live }),
+        false => Ok(change),
+    }
+}
+
+fn decide_for(
+    user: Option<&User>,
+    id: &ThreadId,
+    facts: Facts,
+    op: Op,
+    now: Timestamp,
+) -> Result<Change, ServerError> {
+    let Facts { thread, run: wanted, live_under_root, damage, .. } = facts;
     if let Some(damage) = damage {
         let deletes = matches!(op, Op::DeleteThread { idle_before: None });
         return if deletes {
@@ -23,7 +49,7 @@ pub fn decide(id: &ThreadId, facts: Facts, op: Op, now: Timestamp) -> Result<Cha
             Err(damage.into())
         };
     }
-    let Some(thread) = thread else { return create(id, op, live_under_root, now) };
+    let Some(thread) = thread else { return create(user, id, op, live_under_root, now) };
     let wanted = op.wants_run().and_then(|id| thread.run(id).cloned()).or(wanted);
     let unchanged =
         |subject| Ok(Change { thread: Some(thread.clone()), subject, ..Change::default() });
@@ -58,7 +84,7 @@ pub fn decide(id: &ThreadId, facts: Facts, op: Op, now: Timestamp) -> Result<Cha
         Op::CreateRun { run, fresh_id, worker } => {
             check_settings(&run.settings)?;
             check_room(thread.max_tasks.filter(|_| !thread.is_live()), live_under_root)?;
-            edit.add_run(*run, fresh_id, worker)?;
+            edit.add_run(*run, user, fresh_id, worker)?;
         }
         Op::Cancel { run_id: Some(run_id), rollback, draft } => {
             let run = wanted.ok_or(ServerError::NoRun(run_id))?;
@@ -88,6 +114,9 @@ pub fn decide(id: &ThreadId, facts: Facts, op: Op, now: Timestamp) -> Result<Cha
         Op::Swept { owner } => {
             held_by(owner)?;
             edit.thread.orphans = None;
+        }
+        Op::SetPush { run_id, push } => {
+            edit.set_webhook(&run_id, push).then_some(()).ok_or(ServerError::NoRun(run_id))?;
         }
         Op::DeleteRun { run_id } => edit.delete_run(wanted.ok_or(ServerError::NoRun(run_id))?)?,
         Op::Claim { worker, graph_id, need }
@@ -130,8 +159,9 @@ pub fn decide(id: &ThreadId, facts: Facts, op: Op, now: Timestamp) -> Result<Cha
                 attended: false,
                 ..(*last.settings).clone()
             };
-            edit.add_run(run, fresh_id, worker)?;
+            edit.add_run(run, None, fresh_id, worker)?;
         }
+        Op::For { .. } => return Err(ServerError::Forbidden("act for another user")),
         Op::Release { exit: Exit::CleanedUp, .. } if !thread.is_stopping() => {
             return unchanged(None);
         }
@@ -145,6 +175,7 @@ pub fn decide(id: &ThreadId, facts: Facts, op: Op, now: Timestamp) -> Result<Cha
 
 /// The operations that make sense for a thread that doesn't exist.
 fn create(
+    user: Option<&User>,
     id: &ThreadId,
     op: Op,
     live_under_root: usize,
@@ -154,6 +185,7 @@ fn create(
     let new_thread = |metadata| {
         METADATA.check(&metadata)?;
         let mut edit = Edit::new(Thread::new(id.clone(), metadata, now), now);
+        edit.thread.user = user.map(|user| user.name.clone());
         edit.change.tags = Some(tags(&edit.thread.metadata)).filter(|tags| !tags.is_empty());
         Ok::<_, ServerError>(edit)
     };
@@ -164,7 +196,7 @@ fn create(
             check_settings(&run.settings)?;
             check_room(run.max_tasks, live_under_root)?;
             edit.thread.max_tasks = run.max_tasks;
-            edit.add_run(*run, fresh_id, worker)?;
+            edit.add_run(*run, user, fresh_id, worker)?;
             Ok(edit.done())
         }
         Op::Save { .. } | Op::Swept { .. } | Op::Finish { .. } | Op::Wake { .. } => {

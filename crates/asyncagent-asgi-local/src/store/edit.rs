@@ -7,7 +7,8 @@ use serde_json::Value;
 
 use super::{Change, Claim, Delivery, Ending, Exit, Hold, Owner, bounds};
 use crate::{
-    Draft, Letter, NewRun, Run, RunSettings, ServerError, StateWrite, Step, Strategy, Thread,
+    Draft, Letter, NewRun, Run, RunSettings, ServerError, StateWrite, Step, Strategy, Thread, User,
+    Webhook,
     run::{Sequel, Work},
     thread::Orphans,
 };
@@ -60,7 +61,11 @@ impl Edit {
             self.thread.claim =
                 Some(if waits { held } else { Claim { hold: Hold::Stopping, ..held } });
         }
-        Change { thread: Some(Arc::new(self.thread)), ..self.change }
+        Change {
+            user: self.thread.user.clone(),
+            thread: Some(Arc::new(self.thread)),
+            ..self.change
+        }
     }
 
     /// No graph runs until the orphans are stopped, so no later run can have left any of its own.
@@ -102,6 +107,7 @@ impl Edit {
     pub fn add_run(
         &mut self,
         new: NewRun,
+        user: Option<&User>,
         fresh_id: RunId,
         worker: Option<Owner>,
     ) -> Result<(), ServerError> {
@@ -142,6 +148,13 @@ impl Edit {
             new.answer.is_some() || new.is_retry || run.settings.strategy == Strategy::Steer;
         if let Some(before) = newest.filter(|_| new.keeps_settings || goes_on) {
             keep_settings(Arc::make_mut(&mut run.settings), &before.settings);
+        }
+        if let Some(user) = user.filter(|user| !user.context.is_empty()) {
+            let settings = Arc::make_mut(&mut run.settings);
+            if user.context.iter().any(|(key, value)| settings.context.get(key) != Some(value)) {
+                Arc::make_mut(&mut settings.context).extend(user.context.clone());
+            }
+            settings.fixed = user.context.keys().cloned().collect();
         }
         // A store writes large settings once for all the runs that share them.
         if let Some(before) = newest.filter(|before| before.settings == run.settings) {
@@ -267,6 +280,20 @@ impl Edit {
             run.started_at.get_or_insert(now);
             run.updated_at = now;
         });
+    }
+
+    /// Returns false if the thread no longer holds the run.
+    pub fn set_webhook(&mut self, id: &RunId, webhook: Option<(Webhook, Box<Value>)>) -> bool {
+        let Thread { queue, current, last, .. } = &mut self.thread;
+        let mut held = queue.iter_mut().map(|(run, _)| run).chain(current).chain(last);
+        let Some(run) = held.find(|run| run.id == *id) else { return false };
+        let settings = Arc::make_mut(&mut Arc::make_mut(run).settings);
+        (settings.webhook, settings.push) = webhook.unzip();
+        let run = run.clone();
+        self.record(&run);
+        // Its end may have come just before this.
+        self.queue_webhook(&run);
+        true
     }
 
     pub fn set_state(&mut self, state: Vec<StateWrite>, removed: Vec<(String, String)>) {
@@ -402,13 +429,17 @@ impl Edit {
         let run = Arc::new(Run { status, updated_at: self.now, activity: None, ..run });
         self.record(&run);
         self.change.ended.push(run.clone());
-        if run.settings.webhook.is_some() {
+        self.queue_webhook(&run);
+        run
+    }
+
+    fn queue_webhook(&mut self, run: &Run) {
+        if run.settings.webhook.is_some() && !run.status.is_working() {
             let id = format!("{}.{}.{}", run.thread_id, run.id, run.status);
-            let mut shown = (*run).clone();
+            let mut shown = run.clone();
             Arc::make_mut(&mut shown.settings).context = Arc::default();
             self.change.webhooks.push(Delivery { id, run: shown.into(), attempts: 0 });
         }
-        run
     }
 
     /// Cancels every live run. A follow-up that hasn't begun leaves nothing for a later run to act on.
@@ -576,9 +607,11 @@ impl Edit {
 
 fn keep_settings(settings: &mut RunSettings, before: &RunSettings) {
     if settings.context.is_empty() {
-        settings.context = before.context.clone();
+        (settings.context, settings.fixed) = (before.context.clone(), before.fixed.clone());
     }
     settings.timeout = settings.timeout.or(before.timeout);
     settings.recursion_limit = settings.recursion_limit.or(before.recursion_limit);
-    settings.webhook = settings.webhook.take().or_else(|| before.webhook.clone());
+    if settings.webhook.is_none() {
+        (settings.webhook, settings.push) = (before.webhook.clone(), before.push.clone());
+    }
 }

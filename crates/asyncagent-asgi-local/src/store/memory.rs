@@ -30,8 +30,9 @@ struct Data {
     refuses_writes: bool,
     threads: HashMap<ThreadId, Entry>,
     children: HashMap<Box<str>, HashSet<ThreadId>>,
-    live_under_root: HashMap<Box<str>, usize>,
-    unclaimed: BTreeSet<(Arc<str>, Need, Timestamp, ThreadId)>,
+    of_user: HashMap<Box<str>, HashSet<ThreadId>>,
+    live_under_root: BTreeMap<String, usize>,
+    unclaimed: BTreeSet<(Arc<str>, Need, String, Timestamp, ThreadId)>,
     webhooks: HashMap<String, (Timestamp, Delivery)>,
     due: BTreeSet<(Timestamp, String)>,
 }
@@ -79,6 +80,26 @@ fn slice<T: Clone>(items: &[T], range: Range<usize>) -> Vec<T> {
     items.get(range.start..range.end.min(items.len())).unwrap_or_default().to_vec()
 }
 
+fn regroup(
+    groups: &mut HashMap<Box<str>, HashSet<ThreadId>>,
+    id: &ThreadId,
+    [old, new]: [Option<&str>; 2],
+) {
+    if old == new {
+        return;
+    }
+    if let Some(old) = old
+        && let Some(members) = groups.get_mut(old)
+        && members.remove(id)
+        && members.is_empty()
+    {
+        groups.remove(old);
+    }
+    if let Some(new) = new {
+        groups.entry(new.into()).or_default().insert(id.clone());
+    }
+}
+
 impl Entry {
     fn run(&self, id: &RunId) -> Option<Arc<Run>> {
         self.runs.iter().rfind(|run| run.id == *id).cloned()
@@ -123,8 +144,14 @@ impl Data {
             run: op.wants_run().and_then(|run_id| entry?.run(run_id)),
             live_under_root: op
                 .wants_root(before.as_deref())
-                .and_then(|root| self.live_under_root.get(root))
+                .and_then(|root| self.live_under_root.get(&*root))
                 .map_or(0, |n| *n),
+            live_of_user: op.wants_user(before.as_deref()).map_or(0, |user| {
+                self.live_under_root
+                    .range(Thread::live_roots_of(user))
+                    .map(|(_, count)| count)
+                    .sum()
+            }),
             damage: None,
         };
         let change = decide(&id, facts, op, now)?;
@@ -153,26 +180,14 @@ impl Data {
     }
 
     fn reindex(&mut self, id: &ThreadId, before: Option<&Thread>, after: Option<&Thread>) {
-        let [old, new] = [before, after].map(|thread| thread.and_then(Thread::parent));
-        if old != new {
-            if let Some(old) = old
-                && let Some(children) = self.children.get_mut(old)
-                && children.remove(id)
-                && children.is_empty()
-            {
-                self.children.remove(old);
-            }
-            if let Some(new) = new {
-                self.children.entry(new.into()).or_default().insert(id.clone());
-            }
-        }
-
+        regroup(&mut self.children, id, [before, after].map(|thread| thread?.parent()));
+        regroup(&mut self.of_user, id, [before, after].map(|thread| thread?.user.as_deref()));
         let [old, new] = [before, after].map(|thread| thread.and_then(Thread::live_root));
         if old != new {
             if let Some(old) = old {
-                match self.live_under_root.get_mut(old) {
+                match self.live_under_root.get_mut(&*old) {
                     Some(count) if *count > 1 => *count -= 1,
-                    _ => drop(self.live_under_root.remove(old)),
+                    _ => drop(self.live_under_root.remove(&*old)),
                 }
             }
             if let Some(new) = new {
@@ -182,7 +197,13 @@ impl Data {
 
         let [old, new] = [before, after].map(|thread| {
             let (graph_id, need) = thread?.unmet_need()?;
-            Some((graph_id.clone(), need, thread?.updated_at, id.clone()))
+            Some((
+                graph_id.clone(),
+                need,
+                thread?.user_key().into(),
+                thread?.updated_at,
+                id.clone(),
+            ))
         });
         old.map(|old| self.unclaimed.remove(&old));
         self.unclaimed.extend(new);
@@ -200,12 +221,19 @@ impl Data {
         Some(delivery)
     }
 
-    fn unclaimed(&self, graph_id: &str, need: Need) -> impl Iterator<Item = &ThreadId> {
-        let first = (graph_id.into(), *need.covers().start(), Timestamp::MIN, "".into());
-        self.unclaimed
-            .range(first..)
-            .take_while(move |entry| *entry.0 == *graph_id && entry.1 <= need)
-            .map(|(.., id)| id)
+    /// From this user on.
+    fn unclaimed(
+        &self,
+        graph_id: &str,
+        need: Need,
+        from: &str,
+    ) -> impl Iterator<Item = (&ThreadId, &String)> + use<'_> {
+        let first: (Arc<str>, _, _, _, _) =
+            (graph_id.into(), need, from.into(), Timestamp::MIN, "".into());
+        let (graph_id, entries) = (first.0.clone(), self.unclaimed.range(first..));
+        entries
+            .take_while(move |it| it.0 == graph_id && it.1 == need)
+            .map(|(_, _, user, _, id)| (id, user))
     }
 
     fn candidates(&self, query: &ThreadQuery) -> Vec<Arc<Thread>> {
@@ -215,7 +243,19 @@ impl Data {
             (None, Some(parent)) => {
                 self.children.get(parent).into_iter().flatten().filter_map(thread).collect()
             }
-            (None, None) => self.threads.values().map(|entry| entry.thread.clone()).collect(),
+            (None, None) => {
+                self.entries(query.user.as_deref()).map(|entry| entry.thread.clone()).collect()
+            }
+        }
+    }
+
+    /// Those of a user, or all.
+    fn entries(&self, user: Option<&str>) -> Box<dyn Iterator<Item = &Entry> + '_> {
+        match user.filter(|user| !user.is_empty()) {
+            Some(user) => {
+                Box::new(self.of_user.get(user).into_iter().flatten().map(|id| &self.threads[id]))
+            }
+            None => Box::new(self.threads.values()),
         }
     }
 }
@@ -269,9 +309,12 @@ impl Store for MemoryStore {
     async fn runs(&self, query: &RunQuery) -> Result<Vec<FoundRun>, StoreError> {
         let mut runs = match &query.thread_id {
             Some(thread) => self.read(thread, |entry| entry.runs.clone()).unwrap_or_default(),
-            None => {
-                self.data.read().threads.values().flat_map(|entry| entry.runs.clone()).collect()
-            }
+            None => self
+                .data
+                .read()
+                .entries(query.user.as_deref())
+                .flat_map(|entry| entry.runs.clone())
+                .collect(),
         };
         if query.thread_id.is_none() {
             runs.sort_by_key(|run| (run.created_at, run.number, run.id.clone()));
@@ -343,13 +386,25 @@ impl Store for MemoryStore {
         &self,
         graph_id: &str,
         need: Need,
+        after: &str,
         limit: usize,
-    ) -> Result<Vec<ThreadId>, StoreError> {
-        Ok(self.data.read().unclaimed(graph_id, need).take(limit).cloned().collect())
+    ) -> Result<Vec<(ThreadId, String)>, StoreError> {
+        let (data, next) = (self.data.read(), format!("{after}\0"));
+        let around = |need| {
+            let earlier = data.unclaimed(graph_id, need, "").take_while(|(_, user)| **user < next);
+            data.unclaimed(graph_id, need, &next).chain(earlier)
+        };
+        Ok(need
+            .each()
+            .flat_map(around)
+            .take(limit)
+            .map(|(id, user)| (id.clone(), user.clone()))
+            .collect())
     }
 
     async fn count_queued(&self, graph_id: &str) -> Result<usize, StoreError> {
-        Ok(self.data.read().unclaimed(graph_id, Need::Run).count())
+        let data = self.data.read();
+        Ok(Need::Run.each().map(|need| data.unclaimed(graph_id, need, "").count()).sum())
     }
 
     async fn abandoned(&self) -> Result<Vec<Abandoned>, StoreError> {

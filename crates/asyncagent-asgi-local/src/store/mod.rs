@@ -187,14 +187,16 @@ pub trait Store: Send + Sync + 'static {
     /// How many threads match, on all pages.
     async fn count(&self, query: &ThreadQuery) -> Result<usize, StoreError>;
 
-    /// Threads whose [`Thread::unmet_need`] this [covers](Need::covers): by need, then longest
-    /// unchanged first.
+    /// Threads whose [`Thread::unmet_need`] this [covers](Need::covers), each with its
+    /// [user](Thread::user_key). They come by need, then by user, from the first `after` this one
+    /// and around again, and then longest unchanged first.
     async fn unclaimed(
         &self,
         graph_id: &str,
         need: Need,
+        after: &str,
         limit: usize,
-    ) -> Result<Vec<ThreadId>, StoreError>;
+    ) -> Result<Vec<(ThreadId, String)>, StoreError>;
 
     /// How many of a graph's threads are unclaimed for [`Need::Run`].
     async fn count_queued(&self, graph_id: &str) -> Result<usize, StoreError>;

@@ -1,14 +1,14 @@
 //! The inputs and the output of [`decide`](super::decide).
 
 use crate::run::is_default;
-use std::{ops::RangeInclusive, sync::Arc};
+use std::{borrow::Cow, ops::RangeInclusive, sync::Arc};
 
 use asyncagent_core::{JsonMap, Lineage, Message, RunId, Timestamp, Usage, Uuid};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::StoreError;
-use crate::{Draft, Letter, NewRun, Run, StateWrite, Step, Thread};
+use crate::{Draft, Letter, NewRun, Run, StateWrite, Step, Thread, User, Webhook};
 
 /// One process's connection to a store.
 pub type NodeId = Uuid;
@@ -64,6 +64,13 @@ impl Need {
     pub fn covers(self) -> RangeInclusive<Self> {
         if self == Self::Run { Self::Resume..=self } else { self..=self }
     }
+
+    /// Each of them, in order.
+    pub fn each(self) -> impl Iterator<Item = Self> {
+        [Self::Resume, Self::Run, Self::Suspect, Self::Standby]
+            .into_iter()
+            .filter(move |it| self.covers().contains(it))
+    }
 }
 
 /// How a graph's run ended.
@@ -110,6 +117,8 @@ pub enum Op {
     /// Cancels one run or all. With `rollback`, deletes what it cancels. `draft` is what a run had
     /// streamed, which is kept as its partial output.
     Cancel { run_id: Option<RunId>, rollback: bool, draft: Option<(RunId, Draft)> },
+    /// Gives a run that it holds a webhook as a push notification, or takes that away.
+    SetPush { run_id: RunId, push: Option<(Webhook, Box<Value>)> },
     /// Deletes a run that is over.
     DeleteRun { run_id: RunId },
     /// Gives it to a worker, if it has this need and nobody else has.
@@ -131,6 +140,8 @@ pub enum Op {
     Wake { owner: Owner, fresh_id: RunId, worker: Option<Owner> },
     /// Takes it from a worker that is gone.
     Release { owner: Owner, exit: Exit },
+    /// Does `op` for a user, to whom any thread of another is missing, and who may have `max_live` live ones.
+    For { user: Arc<User>, max_live: usize, op: Box<Op> },
 }
 
 impl Op {
@@ -140,20 +151,34 @@ impl Op {
             Self::CreateRun { run, .. } => run.id.as_ref(),
             Self::Cancel { run_id, .. } => run_id.as_ref(),
             Self::DeleteRun { run_id } => Some(run_id),
+            Self::For { op, .. } => op.wants_run(),
             _ => None,
         }
     }
 
     /// The root whose live tasks the store must count for [`Facts::live_under_root`].
-    pub fn wants_root<'a>(&'a self, thread: Option<&'a Thread>) -> Option<&'a str> {
-        let Self::CreateRun { run, .. } = self else { return None };
+    pub fn wants_root<'a>(&'a self, thread: Option<&'a Thread>) -> Option<Cow<'a, str>> {
+        let (user, op) = match self {
+            Self::For { user, op, .. } => (Some(user.name()), &**op),
+            op => (None, op),
+        };
+        let Self::CreateRun { run, .. } = op else { return None };
         let metadata = match thread {
             Some(thread) => {
                 thread.max_tasks.filter(|_| !thread.is_live()).map(|_| &*thread.metadata)
             }
             None => run.max_tasks.and(run.new_thread.as_ref()),
         };
-        metadata?.get(Lineage::ROOT)?.as_str()
+        let metadata = metadata.filter(|it| it.contains_key(Lineage::ROOT))?;
+        Thread::root_key(thread.map_or(user, |thread| thread.user.as_deref()), metadata)
+    }
+
+    /// The user whose live threads the store must count for [`Facts::live_of_user`].
+    pub fn wants_user(&self, thread: Option<&Thread>) -> Option<&str> {
+        let Self::For { user, op, .. } = self else { return None };
+        let revives =
+            matches!(**op, Self::CreateRun { .. }) && thread.is_none_or(|it| !it.is_live());
+        revives.then(|| user.name())
     }
 }
 
@@ -166,6 +191,8 @@ pub struct Facts {
     pub run: Option<Arc<Run>>,
     /// How many threads have the [`Op::wants_root`] as their [`Thread::live_root`].
     pub live_under_root: usize,
+    /// How many have one among those [of](Thread::live_roots_of) the [`Op::wants_user`].
+    pub live_of_user: usize,
     /// Why the thread or that run can't be read, if it can't.
     pub damage: Option<StoreError>,
 }
@@ -203,6 +230,8 @@ pub struct Change {
     /// The run that the operation was about, for its caller.
     pub subject: Option<Arc<Run>>,
     pub(crate) ended: Vec<Arc<Run>>,
+    /// Whose thread it is, or was.
+    pub(crate) user: Option<Arc<str>>,
     /// The tokens that a graph's step took.
     pub(crate) spent: Option<(Arc<str>, Usage)>,
 }

@@ -161,11 +161,15 @@ impl<'a> Attempt<'a> {
         let mut metadata = self.run.metadata().clone();
         metadata.extend(run.settings.metadata.clone());
         let mut config = json!({"configurable": with_ids(self.run.context()), "metadata": with_ids(&metadata), "tags": run.settings.tags});
+        let user = self.run.user();
+        if let Some(user) = &user {
+            config["configurable"]["langgraph_auth_user_id"] = user.name().into();
+        }
         if let Some(limit) = run.settings.recursion_limit {
             config["recursion_limit"] = limit.into();
         }
         Ok(json!({
-            "graph": graph, "input": self.input(), "resume": self.resume, "config": config,
+            "graph": graph, "user": user, "input": self.input(), "resume": self.resume, "config": config,
             "context": self.run.context(), "stored": checkpoints::get(&self.documents, "")?,
             "modes": modes, "updates": wants("updates"), "subgraphs": wants(SUBGRAPHS),
         }))

@@ -2,9 +2,10 @@
 
 use std::{collections::HashMap, sync::Arc};
 
+use asyncagent_asgi_local::User;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use futures::future::BoxFuture;
-use http::{Request, Response};
+use http::{Request, Response, request::Builder};
 use http_body_util::{BodyExt, combinators::UnsyncBoxBody};
 use serde::Deserialize;
 use serde_json::json;
@@ -18,6 +19,8 @@ pub type Loopback =
 
 #[derive(Deserialize)]
 pub struct Call {
+    /// Whose run makes it.
+    user: Option<User>,
     method: String,
     path: String,
     headers: Vec<(String, String)>,
@@ -27,6 +30,7 @@ pub struct Call {
 impl Call {
     fn into_request(self) -> http::Result<Request<String>> {
         let request = Request::builder().method(&*self.method).uri(self.path);
+        let request = self.user.into_iter().fold(request, Builder::extension);
         self.headers
             .into_iter()
             .fold(request, |it, (name, value)| it.header(name, value))

@@ -2,12 +2,11 @@
 
 use asyncagent_asgi_local::{Aspect, assistant_id};
 use asyncagent_core::{JsonMap, Timestamp, Uuid};
-use axum::{Json, extract::State};
+use axum::Json;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::{
-    Api,
     api::App,
     error::{Refusal, Result},
     extract::{Body, Ids, Query, or_default, page_size},
@@ -15,7 +14,7 @@ use crate::{
 };
 
 /// The graph that an assistant's id or a graph's own id stands for.
-pub async fn graph_for(api: &Api, id: String) -> Result<String> {
+pub async fn graph_for(api: &App, id: String) -> Result<String> {
     let Ok(wanted) = Uuid::try_parse(&id) else { return Ok(id) };
     let graph = api
         .server
@@ -35,19 +34,21 @@ fn describe(graph: &str) -> Value {
     })
 }
 
-async fn named(api: &Api, ids: Ids) -> Result<String> {
+pub async fn named(api: &App, ids: Ids) -> Result<String> {
     let graph = graph_for(api, ids.graph.unwrap_or_default()).await?;
-    match api.server.all_graph_ids().await?.contains(&graph) {
+    match api.server.graph_ids().contains(&graph)
+        || api.server.all_graph_ids().await?.contains(&graph)
+    {
         true => Ok(graph),
         false => Err(Refusal::not_found(format!("assistant {graph} was not found"))),
     }
 }
 
-pub async fn get(State(app): State<App>, ids: Ids) -> Result<Json<Value>> {
+pub async fn get(app: App, ids: Ids) -> Result<Json<Value>> {
     Ok(Json(describe(&named(&app, ids).await?)))
 }
 
-pub async fn schemas(State(app): State<App>, ids: Ids) -> Result<Json<Value>> {
+pub async fn schemas(app: App, ids: Ids) -> Result<Json<Value>> {
     let graph = named(&app, ids).await?;
     let plain = json!({"type": "object", "properties": {"messages": {"type": "array", "items": {"type": "object"}}}});
     let own = app.server.describe(&graph, Aspect::Schemas).await?;
@@ -63,7 +64,7 @@ pub struct Depth {
 }
 
 pub async fn drawing(
-    State(app): State<App>,
+    app: App,
     ids: Ids,
     Query(Depth { xray }): Query<Depth>,
 ) -> Result<Json<Value>> {
@@ -90,10 +91,7 @@ pub struct Search {
     offset: Option<usize>,
 }
 
-pub async fn search(
-    State(app): State<App>,
-    Body(search): Body<Search>,
-) -> Result<Json<Vec<Value>>> {
+pub async fn search(app: App, Body(search): Body<Search>) -> Result<Json<Vec<Value>>> {
     let name = search.name.unwrap_or_default().to_lowercase();
     let graphs = app.server.all_graph_ids().await?.into_iter();
     let graphs = graphs.filter(|graph| {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use asyncagent_asgi_local::{Listener, Run, Server};
 use asyncagent_core::{RunId, ThreadId};
-use axum::{body, extract::State, http::HeaderMap, response::Response};
+use axum::{body, http::HeaderMap, response::Response};
 use futures::StreamExt;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -132,7 +132,7 @@ fn follow(
 }
 
 pub async fn create_and_wait(
-    State(app): State<App>,
+    app: App,
     ids: Ids,
     headers: HeaderMap,
     Body(body): Body<RunBody>,
@@ -144,7 +144,7 @@ pub async fn create_and_wait(
 }
 
 pub async fn create_and_stream(
-    State(app): State<App>,
+    app: App,
     ids: Ids,
     headers: HeaderMap,
     Body(body): Body<RunBody>,
@@ -178,16 +178,12 @@ impl Rejoin {
     }
 }
 
-pub async fn join(
-    State(app): State<App>,
-    ids: Ids,
-    Query(query): Query<Rejoin>,
-) -> Result<Response> {
+pub async fn join(app: App, ids: Ids, Query(query): Query<Rejoin>) -> Result<Response> {
     wait(query.attend(&app, place(&app, &ids).await?), None, !ids.has_thread()).await
 }
 
 pub async fn rejoin(
-    State(app): State<App>,
+    app: App,
     ids: Ids,
     headers: HeaderMap,
     Query(query): Query<Rejoin>,

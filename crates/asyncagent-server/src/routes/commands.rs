@@ -2,7 +2,7 @@
 
 use asyncagent_asgi_local::SUBGRAPHS;
 use asyncagent_core::JsonMap;
-use axum::{Json, extract::State, http::HeaderMap, response::Response};
+use axum::{Json, http::HeaderMap, response::Response};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -14,11 +14,7 @@ use crate::{
     stream::{Modes, sse, threadwide},
 };
 
-pub async fn events(
-    State(app): State<App>,
-    ids: Ids,
-    Body(filter): Body<threadwide::Filter>,
-) -> Response {
+pub async fn events(app: App, ids: Ids, Body(filter): Body<threadwide::Filter>) -> Response {
     sse(threadwide::events(app.server.clone(), ids.thread(), filter))
 }
 
@@ -61,7 +57,7 @@ async fn as_run(app: &App, ids: &Ids, method: &str, params: JsonMap) -> Result<V
 }
 
 pub async fn command(
-    State(app): State<App>,
+    app: App,
     ids: Ids,
     headers: HeaderMap,
     Body(Command { id, method, params }): Body<Command>,

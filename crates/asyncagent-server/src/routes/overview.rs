@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use asyncagent_asgi_local::{Run, Server, ServerError, Thread};
-use asyncagent_core::{Launch, Lineage, Message, keep_ends};
-use axum::{extract::State, response::Response};
+use asyncagent_asgi_local::{Run, RunQuery, Server, ServerError, Thread};
+use asyncagent_core::{Launch, Lineage, Message, Question, keep_ends};
+use axum::response::Response;
 use futures::TryStreamExt;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -39,6 +39,9 @@ fn run_summary(run: &Run) -> Value {
         "activity": run.activity.as_deref().map(|text| excerpt(text, EXCERPT)),
         "error": run.error.as_deref().map(|text| keep_ends(text, EXCERPT)),
         "question": run.open_question(),
+        "question_text": run.open_question().map(Question::text),
+        "approval": run.open_question().and_then(Question::approval),
+        "for_supervisor": run.open_question().is_some_and(Question::is_for_supervisor),
     })
 }
 
@@ -54,6 +57,7 @@ async fn summary(server: &Server, thread: &Thread) -> Result<Vec<u8>, ServerErro
     let first = first.as_ref().map(Message::text).unwrap_or_default();
     Ok(to_json(&json!({
         "thread_id": thread.id,
+        "owner": thread.user,
         "parent_thread_id": thread.parent(),
         "subagent_name": text(Lineage::SUBAGENT),
         "description": text(Launch::DESCRIPTION).unwrap_or(excerpt(&first, 200)),
@@ -65,7 +69,7 @@ async fn summary(server: &Server, thread: &Thread) -> Result<Vec<u8>, ServerErro
     })))
 }
 
-pub async fn search(State(app): State<App>, Body(body): Body<Search>) -> Result<Response> {
+pub async fn search(app: App, Body(body): Body<Search>) -> Result<Response> {
     let threads = app.server.find(&body.into_query(MAX_SUMMARIES)?).await?;
     let summarise = move |thread: Arc<Thread>| {
         let server = app.server.clone();
@@ -81,11 +85,7 @@ pub struct Window {
     limit: Option<usize>,
 }
 
-pub async fn messages(
-    State(app): State<App>,
-    ids: Ids,
-    Query(window): Query<Window>,
-) -> Result<Response> {
+pub async fn messages(app: App, ids: Ids, Query(window): Query<Window>) -> Result<Response> {
     let thread = app.server.thread(&ids.thread()).await?;
     let end = window.offset.saturating_add(page_size(window.limit, 100)?).min(thread.message_count);
     let messages = app.server.messages(&thread.id, window.offset..end).await?;
@@ -97,5 +97,21 @@ pub async fn messages(
     let queued = thread.queue.iter().filter_map(|(_, input)| input.last());
     let queued: Vec<_> =
         queued.map(|message| excerpt(&message.text(), EXCERPT).to_owned()).collect();
-    Ok(json_body(to_json(&json!({"messages": messages, "draft": draft, "queued": queued})).into()))
+    let queued_runs =
+        thread.queue.iter().filter(|(_, input)| !input.is_empty()).map(|(run, _)| &run.id);
+    let page = json!({"messages": messages, "draft": draft, "queued": queued, "queued_runs": Vec::from_iter(queued_runs)});
+    Ok(json_body(to_json(&page).into()))
+}
+
+pub async fn runs(app: App, ids: Ids, Query(window): Query<Window>) -> Result<Response> {
+    let thread = app.server.thread(&ids.thread()).await?;
+    let (offset, limit) = (window.offset, Some(page_size(window.limit, 100)?));
+    let runs = app.server.runs(&RunQuery { offset, limit, ..RunQuery::on(&thread.id) }).await?;
+    let show = |(place, run): (usize, &Arc<Run>)| {
+        let mut shown = run_summary(run);
+        (shown["messages"], shown["notes"]) = (json!(run.messages), run.note_count().into());
+        shown["goes_on"] = runs[..place].iter().any(|later| run.is_taken_over_by(later)).into();
+        shown
+    };
+    Ok(json_body(to_json(&Vec::from_iter(runs.iter().enumerate().map(show))).into()))
 }

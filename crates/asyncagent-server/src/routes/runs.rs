@@ -4,7 +4,6 @@ use asyncagent_asgi_local::{Run, RunQuery, langgraph_status};
 use asyncagent_core::{JsonMap, RunId, Status, ThreadId};
 use axum::{
     Json,
-    extract::State,
     http::{HeaderMap, HeaderValue, StatusCode, header},
     response::{IntoResponse, Response},
 };
@@ -14,7 +13,6 @@ use serde_json::json;
 
 use super::assistants;
 use crate::{
-    Api,
     api::App,
     error::{Refusal, Result},
     extract::{Body, Ids, Query, canonical, flag, or_default, page_size},
@@ -23,12 +21,12 @@ use crate::{
 };
 
 /// The ids of the run that a path names, with or without its thread.
-pub async fn place(api: &Api, ids: &Ids) -> Result<(ThreadId, RunId)> {
+pub async fn place(api: &App, ids: &Ids) -> Result<(ThreadId, RunId)> {
     let run_id = ids.run();
     Ok((if ids.has_thread() { ids.thread() } else { api.server.thread_of(&run_id).await? }, run_id))
 }
 
-pub async fn named(api: &Api, ids: &Ids) -> Result<Arc<Run>> {
+pub async fn named(api: &App, ids: &Ids) -> Result<Arc<Run>> {
     let (thread_id, run_id) = place(api, ids).await?;
     Ok(api.server.run(&thread_id, &run_id).await?)
 }
@@ -48,7 +46,7 @@ pub fn locate(
 }
 
 pub async fn create(
-    State(app): State<App>,
+    app: App,
     ids: Ids,
     headers: HeaderMap,
     Body(body): Body<RunBody>,
@@ -65,13 +63,13 @@ pub async fn create(
     Ok(locate(Json(json).into_response(), (&run.thread_id, &run.id), None))
 }
 
-pub async fn get(State(app): State<App>, ids: Ids) -> Result<Response> {
+pub async fn get(app: App, ids: Ids) -> Result<Response> {
     let run = named(&app, &ids).await?;
     Ok(Json(if ids.has_thread() { RunJson::langgraph(&run) } else { RunJson::open(&run) })
         .into_response())
 }
 
-pub async fn delete(State(app): State<App>, ids: Ids) -> Result<StatusCode> {
+pub async fn delete(app: App, ids: Ids) -> Result<StatusCode> {
     let run = named(&app, &ids).await?;
     app.server.delete_run(&run.thread_id, &run.id).await?;
     Ok(StatusCode::NO_CONTENT)
@@ -91,11 +89,7 @@ enum Action {
     Rollback,
 }
 
-pub async fn cancel(
-    State(app): State<App>,
-    ids: Ids,
-    Query(query): Query<Cancel>,
-) -> Result<Response> {
+pub async fn cancel(app: App, ids: Ids, Query(query): Query<Cancel>) -> Result<Response> {
     let run = named(&app, &ids).await?;
     if ids.has_thread() && run.status.is_terminal() {
         return Err(Refusal::not_found(format!(
@@ -129,7 +123,7 @@ impl Search {
     /// `word` gives a status in the caller's dialect, and `show` a run.
     async fn find(
         self,
-        api: &Api,
+        api: &App,
         word: fn(&Status) -> &str,
         show: fn(&Run) -> Vec<u8>,
     ) -> Result<Response> {
@@ -143,6 +137,7 @@ impl Search {
                 Status::KNOWN.into_iter().filter(|status| word(status) == wanted).collect()
             }),
             metadata: self.metadata,
+            user: None,
             offset: self.offset.unwrap_or(0),
             limit: Some(page_size(self.limit, 10)?),
         };
@@ -150,15 +145,11 @@ impl Search {
     }
 }
 
-pub async fn list(
-    State(app): State<App>,
-    ids: Ids,
-    Query(mut search): Query<Search>,
-) -> Result<Response> {
+pub async fn list(app: App, ids: Ids, Query(mut search): Query<Search>) -> Result<Response> {
     search.thread_id = Some(app.server.thread(&ids.thread()).await?.id.to_string());
     search.find(&app, langgraph_status, |run| to_json(&RunJson::langgraph(run))).await
 }
 
-pub async fn search(State(app): State<App>, Body(search): Body<Search>) -> Result<Response> {
+pub async fn search(app: App, Body(search): Body<Search>) -> Result<Response> {
     search.find(&app, open_status, |run| to_json(&RunJson::open(run))).await
 }

@@ -4,7 +4,7 @@ use std::{pin::pin, sync::Arc};
 
 use asyncagent_asgi_local::{Run, RunQuery, ServerError, Thread};
 use asyncagent_core::{JsonMap, Question, Status, Uuid};
-use axum::{extract::State, response::Response};
+use axum::response::Response;
 use futures::TryStreamExt;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -79,7 +79,7 @@ fn snapshot(thread: &Thread, run: Option<&Arc<Run>>, values: &Values, count: usi
     to_json(&Snapshot { values, rest })
 }
 
-pub async fn get(app: State<App>, ids: Ids) -> Result<Response> {
+pub async fn get(app: App, ids: Ids) -> Result<Response> {
     at(app, ids, Body(At::default())).await
 }
 
@@ -89,11 +89,7 @@ pub struct At {
     checkpoint: JsonMap,
 }
 
-pub async fn at(
-    State(app): State<App>,
-    ids: Ids,
-    Body(At { checkpoint }): Body<At>,
-) -> Result<Response> {
+pub async fn at(app: App, ids: Ids, Body(At { checkpoint }): Body<At>) -> Result<Response> {
     let thread = app.server.thread(&ids.thread()).await?;
     if checkpoint.get("checkpoint_ns").and_then(Value::as_str).is_some_and(|it| !it.is_empty()) {
         return Err(Refusal::unsupported("checkpoint_ns"));
@@ -116,18 +112,14 @@ pub struct History {
 }
 
 pub async fn history_by_query(
-    app: State<App>,
+    app: App,
     ids: Ids,
     Query(query): Query<History>,
 ) -> Result<Response> {
     history(app, ids, Body(query)).await
 }
 
-pub async fn history(
-    State(app): State<App>,
-    ids: Ids,
-    Body(query): Body<History>,
-) -> Result<Response> {
+pub async fn history(app: App, ids: Ids, Body(query): Body<History>) -> Result<Response> {
     refuse_options(
         &JsonMap::from_iter([("metadata".into(), json!(query.metadata))]),
         "",

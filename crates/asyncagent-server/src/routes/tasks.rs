@@ -4,7 +4,6 @@ use asyncagent_asgi_local::ServerError;
 use asyncagent_core::{Review, RunId, ThreadId};
 use axum::{
     body::Bytes,
-    extract::State,
     http::{HeaderMap, StatusCode, header},
     response::{IntoResponse, Response, sse::Event},
 };
@@ -29,7 +28,7 @@ pub struct Named {
 }
 
 /// An observation of each run in order, or null for one that isn't here.
-pub async fn check(State(app): State<App>, Body(runs): Body<Vec<Named>>) -> Result<Response> {
+pub async fn check(app: App, Body(runs): Body<Vec<Named>>) -> Result<Response> {
     if runs.len() > MAX_PAGE {
         return Err(Refusal::invalid(format!("at most {MAX_PAGE} runs can be checked at once")));
     }
@@ -49,8 +48,17 @@ pub async fn check(State(app): State<App>, Body(runs): Body<Vec<Named>>) -> Resu
     Ok(json_body(reply.into()))
 }
 
-pub async fn cancel(State(app): State<App>, ids: Ids) -> Result<StatusCode> {
-    app.server.cancel_thread(&ids.thread()).await?;
+#[derive(Deserialize)]
+pub struct Reach {
+    #[serde(default, deserialize_with = "flag")]
+    tree: bool,
+}
+
+pub async fn cancel(app: App, ids: Ids, Query(reach): Query<Reach>) -> Result<StatusCode> {
+    match reach.tree {
+        true => app.server.cancel_tree(&ids.thread()).await?,
+        false => app.server.cancel_thread(&ids.thread()).await?,
+    }
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -59,11 +67,7 @@ pub struct FileName {
     name: String,
 }
 
-pub async fn file(
-    State(app): State<App>,
-    ids: Ids,
-    Query(file): Query<FileName>,
-) -> Result<Response> {
+pub async fn file(app: App, ids: Ids, Query(file): Query<FileName>) -> Result<Response> {
     let run = app.server.run(&ids.thread(), &ids.run()).await?;
     Ok(download(Bytes::from_owner(app.server.read_file(&run, &file.name).await?)))
 }
@@ -73,11 +77,7 @@ pub struct Action {
     action: Review,
 }
 
-pub async fn review(
-    State(app): State<App>,
-    ids: Ids,
-    Query(asked): Query<Action>,
-) -> Result<Response> {
+pub async fn review(app: App, ids: Ids, Query(asked): Query<Action>) -> Result<Response> {
     Ok(download(app.server.review(&ids.thread(), asked.action).await?.into()))
 }
 
@@ -97,11 +97,7 @@ pub struct Offset {
     offset: usize,
 }
 
-pub async fn notes(
-    State(app): State<App>,
-    ids: Ids,
-    Query(from): Query<Offset>,
-) -> Result<Response> {
+pub async fn notes(app: App, ids: Ids, Query(from): Query<Offset>) -> Result<Response> {
     let run = app.server.run(&ids.thread(), &ids.run()).await?;
     Ok(json_body(to_json(&app.server.notes(&run, from.offset).await?).into()))
 }
@@ -113,21 +109,20 @@ pub struct Filter {
     outcomes: bool,
 }
 
-pub async fn changes(
-    State(app): State<App>,
-    headers: HeaderMap,
-    Query(filter): Query<Filter>,
-) -> Response {
+pub async fn changes(app: App, headers: HeaderMap, Query(filter): Query<Filter>) -> Response {
     // An id that isn't from this process leads to a `reset`, like one that is too old.
     let after = headers
         .get("last-event-id")
         .map(|id| id.to_str().ok().and_then(|id| id.parse().ok()).unwrap_or_default());
-    let mut changes = app.server.changes(after);
+    let mut changes = app.server.changes(after).with_deletions();
     sse(async_stream::stream! {
         yield Ok(Event::default().id(changes.cursor().to_string()).comment("ready"));
         while !app.server.is_stopping() {
             let event = match changes.next().await {
-                Some(change) if filter.outcomes && !change.is_news() => continue,
+                Some(change) if filter.outcomes && (change.is_deletion || !change.is_news()) => continue,
+                Some(change) if change.is_deletion => {
+                    Event::default().event("deleted").data(json!({"thread_id": change.thread_id}).to_string())
+                }
                 Some(change) => Event::default().event("status").data(json!(change).to_string()),
                 None => Event::default().event("reset").data("{}"),
             };

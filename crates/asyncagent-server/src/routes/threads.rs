@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use asyncagent_asgi_local::{SortBy, ThreadQuery, ThreadStatus};
 use asyncagent_core::{JsonMap, ThreadId};
-use axum::{Json, extract::State, http::StatusCode, response::Response};
+use axum::{Json, http::StatusCode, response::Response};
 use futures::TryStreamExt;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -35,7 +35,7 @@ enum IfExists {
 
 const UNSUPPORTED_WRITES: [&str; 5] = ["ttl", "supersteps", "values", "messages", "checkpoint"];
 
-pub async fn create(State(app): State<App>, Body(body): Body<Write>) -> Result<Json<ThreadJson>> {
+pub async fn create(app: App, Body(body): Body<Write>) -> Result<Json<ThreadJson>> {
     refuse_options(&body.rest, "", &UNSUPPORTED_WRITES)?;
     let id = body.thread_id.as_deref().map_or_else(ThreadId::generate, canonical);
     require_uuid(&id)?;
@@ -46,21 +46,17 @@ pub async fn create(State(app): State<App>, Body(body): Body<Write>) -> Result<J
     Ok(Json(ThreadJson::load(&app.server, &thread).await?))
 }
 
-pub async fn get(State(app): State<App>, ids: Ids) -> Result<Json<ThreadJson>> {
+pub async fn get(app: App, ids: Ids) -> Result<Json<ThreadJson>> {
     Ok(Json(ThreadJson::load(&app.server, &*app.server.thread(&ids.thread()).await?).await?))
 }
 
-pub async fn patch(
-    State(app): State<App>,
-    ids: Ids,
-    Body(body): Body<Write>,
-) -> Result<Json<ThreadJson>> {
+pub async fn patch(app: App, ids: Ids, Body(body): Body<Write>) -> Result<Json<ThreadJson>> {
     refuse_options(&body.rest, "", &UNSUPPORTED_WRITES)?;
     let thread = app.server.patch_thread(&ids.thread(), body.metadata).await?;
     Ok(Json(ThreadJson::load(&app.server, &thread).await?))
 }
 
-pub async fn delete(State(app): State<App>, ids: Ids) -> Result<StatusCode> {
+pub async fn delete(app: App, ids: Ids) -> Result<StatusCode> {
     app.server.delete_thread(&ids.thread()).await?;
     Ok(StatusCode::NO_CONTENT)
 }
@@ -71,7 +67,7 @@ pub struct Prune {
     older_than_seconds: u64,
 }
 
-pub async fn prune(State(app): State<App>, Body(body): Body<Prune>) -> Result<Json<Value>> {
+pub async fn prune(app: App, Body(body): Body<Prune>) -> Result<Json<Value>> {
     Ok(Json(
         json!({"pruned_count": app.server.prune(Duration::from_secs(body.older_than_seconds)).await?}),
     ))
@@ -110,6 +106,7 @@ impl Search {
                 .map(|ids| ids.iter().map(|id| canonical(id)).collect()),
             status: self.status,
             updated_before: None,
+            user: None,
             sort_by: match self.sort_by.as_deref() {
                 None | Some("updated_at" | "state_updated_at") => SortBy::UpdatedAt,
                 Some("created_at") => SortBy::CreatedAt,
@@ -123,7 +120,7 @@ impl Search {
     }
 }
 
-pub async fn search(State(app): State<App>, Body(mut body): Body<Search>) -> Result<Response> {
+pub async fn search(app: App, Body(mut body): Body<Search>) -> Result<Response> {
     let select = body.select.take();
     let query = body.into_query(MAX_PAGE)?;
     let threads = app.server.find(&query).await?;
@@ -155,6 +152,6 @@ pub async fn search(State(app): State<App>, Body(mut body): Body<Search>) -> Res
     Ok(response)
 }
 
-pub async fn count(State(app): State<App>, Body(body): Body<Search>) -> Result<Json<usize>> {
+pub async fn count(app: App, Body(body): Body<Search>) -> Result<Json<usize>> {
     Ok(Json(app.server.count(&body.into_query(MAX_PAGE)?).await?))
 }

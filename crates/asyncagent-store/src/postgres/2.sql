@@ -6,10 +6,11 @@ LOCK TABLE asyncagent_threads, asyncagent_runs, asyncagent_state, asyncagent_nod
 ALTER TABLE asyncagent_threads RENAME thread TO record;
 ALTER TABLE asyncagent_nodes RENAME expires TO lease_end;
 
--- An `owner` of NULL is the operator.
-ALTER TABLE asyncagent_threads ADD parts text, ADD owner bytea;
-CREATE INDEX ON asyncagent_threads (owner, updated) WHERE owner IS NOT NULL;
-CREATE INDEX ON asyncagent_threads (unmet_graph, owner, unmet_need, updated) WHERE unmet_graph IS NOT NULL AND owner IS NOT NULL;
+-- The operator's threads have an empty `owner`.
+ALTER TABLE asyncagent_threads ADD parts text, ADD owner bytea NOT NULL DEFAULT '';
+CREATE INDEX ON asyncagent_threads (owner, updated) WHERE owner != '';
+DROP INDEX asyncagent_threads_unmet_graph_unmet_need_updated_idx;
+CREATE INDEX ON asyncagent_threads (unmet_graph, unmet_need, owner, updated) WHERE unmet_graph IS NOT NULL;
 
 -- What is written once and may be large. A name begins with its kind, such as `part/`.
 CREATE TABLE asyncagent_blobs (thread bytea, name text COLLATE "C", value bytea NOT NULL, PRIMARY KEY (thread, name));

@@ -296,16 +296,25 @@ impl Store for PostgresStore {
         &self,
         graph_id: &str,
         need: Need,
+        after: &str,
         limit: usize,
-    ) -> Result<Vec<ThreadId>, StoreError> {
-        let sql = format!(
-            "SELECT {ID} FROM asyncagent_threads WHERE unmet_graph = $1 AND unmet_need BETWEEN $2 AND $3 ORDER BY unmet_need, updated LIMIT $4"
-        );
-        let (first, limit) =
-            (*need.covers().start() as i64, i64::try_from(limit).unwrap_or(i64::MAX));
-        let rows =
-            self.database.query(&sql, &[&key(graph_id), &first, &(need as i64), &limit]).await;
-        Ok(rows.map_err(failure)?.iter().filter_map(|row| id_of(row.get(0), row.get(1))).collect())
+    ) -> Result<Vec<(ThreadId, String)>, StoreError> {
+        let turn = |(place, (need, side)): (usize, (Need, &str))| {
+            format!(
+            "(SELECT {ID}, owner, updated, {place} AS turn FROM asyncagent_threads WHERE unmet_graph = $1
+              AND unmet_need = {} AND owner {side} $2 ORDER BY owner, updated LIMIT $3)",
+            need as i64
+        )
+        };
+        let turns = need.each().flat_map(|need| [(need, ">"), (need, "<=")]).enumerate().map(turn);
+        let sql =
+            Vec::from_iter(turns).join(" UNION ALL ") + " ORDER BY turn, owner, updated LIMIT $3";
+        let limit = i64::try_from(limit).unwrap_or(i64::MAX);
+        let rows = self.database.query(&sql, &[&key(graph_id), &key(after), &limit]).await;
+        let read = |row: &tokio_postgres::Row| {
+            Some((id_of(row.get(0), row.get(1))?, String::from_utf8(row.get(2)).ok()?))
+        };
+        Ok(rows.map_err(failure)?.iter().filter_map(read).collect())
     }
 
     async fn count_queued(&self, graph_id: &str) -> Result<usize, StoreError> {

@@ -179,12 +179,25 @@ pub async fn runs(database: &Database, parts: &Parts, query: &RunQuery) -> Resul
     let is_exact =
         query.graph_id.is_none() && query.statuses.is_none() && query.metadata.is_empty();
     let thread = query.thread_id.as_ref().map(|id| key(id.as_str()));
-    let (rest, params): (_, Params<'_>) = match &thread {
-        Some(thread) => ("WHERE thread = $1 ORDER BY number DESC", &[thread]),
-        None => ("ORDER BY created DESC, number DESC", &[]),
+    let user = query.user.as_deref().map(key);
+    let (rest, params): (_, Params<'_>) = match (&thread, &user) {
+        (Some(thread), _) => ("WHERE thread = $1 ORDER BY number DESC", &[thread]),
+        (None, Some(user)) => (
+            "WHERE thread = ANY(ARRAY(SELECT id FROM asyncagent_threads WHERE owner != '' AND owner = $1)) ORDER BY created + 0 DESC, number DESC",
+            &[user],
+        ),
+        (None, None) => ("ORDER BY created DESC, number DESC", &[]),
     };
     let candidates = Candidates { table: RUNS, rest: rest.into(), params, is_exact };
     Ok(page(database, parts, candidates, query, Page::new(query.offset, query.limit)).await?.found)
+}
+
+/// The user is spelled out in hexadecimal digits, so that the plan is made for that user.
+fn narrowed(query: &ThreadQuery) -> String {
+    let digits = |user: &str| String::from_iter(user.bytes().map(|byte| format!("{byte:02x}")));
+    let of_user =
+        query.user.as_deref().map(|user| format!(" AND owner = decode('{}', 'hex')", digits(user)));
+    narrowing(query, "updated") + &of_user.unwrap_or_default()
 }
 
 async fn with_a_rare_tag(database: &Database, query: &ThreadQuery) -> Result<Option<Vec<Vec<u8>>>> {
@@ -221,10 +234,16 @@ async fn threads(
             (format!("WHERE {column} = ANY($1) ORDER BY {unindexed} {direction}"), &[keys])
         }
         None => {
-            (format!("WHERE {} ORDER BY {order} {direction}", narrowing(query, "updated")), &[])
+            let order = if query.user.is_some() && query.sort_by != SortBy::UpdatedAt {
+                unindexed
+            } else {
+                order
+            };
+            (format!("WHERE {} ORDER BY {order} {direction}", narrowed(query)), &[])
         }
     };
-    let is_narrowed = keys.is_none() || query.status.is_none() && query.updated_before.is_none();
+    let is_narrowed = keys.is_none()
+        || query.status.is_none() && query.updated_before.is_none() && query.user.is_none();
     let is_exact = query.metadata.is_empty() && is_narrowed;
     page(database, parts, Candidates { table: THREADS, rest, params, is_exact }, query, empty).await
 }
@@ -239,10 +258,7 @@ pub async fn search(
 
 pub async fn count(database: &Database, parts: &Parts, query: &ThreadQuery) -> Result<usize> {
     if query.metadata.is_empty() && query.ids.is_none() {
-        let sql = format!(
-            "SELECT count(*) FROM asyncagent_threads WHERE {}",
-            narrowing(query, "updated")
-        );
+        let sql = format!("SELECT count(*) FROM asyncagent_threads WHERE {}", narrowed(query));
         return Ok(database.client().await?.query_one(&sql, &[]).await?.get::<_, i64>(0) as usize);
     }
     Ok(threads(database, parts, query, Page::counting()).await?.count())

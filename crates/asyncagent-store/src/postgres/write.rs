@@ -1,6 +1,9 @@
 //! Lock, load, decide, write: the same few statements however large the batch.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+};
 
 use asyncagent_asgi_local::{
     Run, ServerError, Thread, ThreadStatus,
@@ -23,7 +26,7 @@ use crate::{
 pub type Key = Vec<u8>;
 
 /// Advisory locks also cover threads that don't exist yet. Every node takes them in one order:
-/// threads, then roots, each sorted.
+/// threads, then roots, then users, each sorted.
 async fn lock(client: &Object, space: i32, keys: &[Key]) -> Result<()> {
     let sql = "SELECT pg_advisory_xact_lock($1, hash) FROM
                (SELECT DISTINCT hashtext(encode(key, 'escape')) AS hash FROM unnest($2::bytea[]) AS key ORDER BY 1) AS hashes";
@@ -36,6 +39,7 @@ struct Loaded {
     threads: HashMap<Key, Result<Stored<Thread>, StoreError>>,
     runs: HashMap<(Key, RunId), Result<Arc<Run>, StoreError>>,
     live_under_root: HashMap<Key, usize>,
+    live_of_user: HashMap<String, usize>,
 }
 
 /// Damage is one operation's error. Any other is the batch's.
@@ -58,11 +62,13 @@ async fn load(client: &Object, parts: &Parts, batch: &[(ThreadId, Op)]) -> Resul
     }
     loaded.set_aside_the_damaged(client).await?;
 
-    let (mut wanted, mut roots) = (Vec::new(), Vec::new());
+    let (mut wanted, mut roots, mut users) = (Vec::new(), Vec::new(), BTreeSet::new());
     for (id, (_, op)) in ids.iter().zip(batch) {
         let thread = loaded.threads.get(id).and_then(|thread| Some(&*thread.as_ref().ok()?.record));
         wanted.extend(op.wants_run().filter(|_| thread.is_some()).map(|run_id| (id, run_id)));
-        roots.extend(op.wants_root(thread).map(key));
+        roots.extend(op.wants_root(thread).map(|root| key(&root)));
+        // An earlier operation of the batch may end the thread.
+        users.extend(op.wants_user(None));
     }
     loaded.load_runs(client, parts, &wanted).await?;
     if !roots.is_empty() {
@@ -72,6 +78,17 @@ async fn load(client: &Object, parts: &Parts, batch: &[(ThreadId, Op)]) -> Resul
         loaded
             .live_under_root
             .extend(counts.iter().map(|row| (row.get(0), row.get::<_, i64>(1) as usize)));
+    }
+    if !users.is_empty() {
+        lock(client, 3, &Vec::from_iter(users.iter().map(|user| key(user)))).await?;
+        let ranges = users.iter().map(|user| Thread::live_roots_of(user));
+        let (starts, ends): (Vec<_>, Vec<_>) =
+            ranges.map(|it| (key(&it.start), key(&it.end))).unzip();
+        let sql = "SELECT (SELECT count(*) FROM asyncagent_threads WHERE live_root >= low AND live_root < high)
+               FROM unnest($1::bytea[], $2::bytea[]) WITH ORDINALITY AS keys (low, high, place) ORDER BY place";
+        let counts = query(client, sql, &[&starts, &ends]).await?;
+        let counts = counts.iter().map(|row| row.get::<_, i64>(0) as usize);
+        loaded.live_of_user.extend(users.into_iter().map(String::from).zip(counts));
     }
     Ok(loaded)
 }
@@ -134,16 +151,25 @@ impl Loaded {
         }
         let root = op.wants_root(facts.thread.as_deref());
         facts.live_under_root =
-            root.and_then(|root| self.live_under_root.get(&key(root)).copied()).unwrap_or(0);
+            root.and_then(|root| self.live_under_root.get(&key(&root)).copied()).unwrap_or(0);
+        let user = op.wants_user(facts.thread.as_deref());
+        facts.live_of_user =
+            user.and_then(|user| self.live_of_user.get(user).copied()).unwrap_or(0);
         facts
     }
 
     fn take_in(&mut self, thread: Key, change: &Change, stored: Option<Stored<Thread>>) {
         let before = self.threads.remove(&thread).and_then(Result::ok).map(|before| before.record);
         for (thread, step) in [(&before, -1), (&change.thread, 1)] {
-            if let Some(root) = thread.as_ref().and_then(|thread| thread.live_root()) {
-                let count = self.live_under_root.entry(key(root)).or_default();
-                *count = count.saturating_add_signed(step);
+            if let Some(thread) = thread
+                && let Some(root) = thread.live_root()
+            {
+                let of_root = self.live_under_root.entry(key(&root)).or_default();
+                for count in
+                    self.live_of_user.get_mut(thread.user_key()).into_iter().chain([of_root])
+                {
+                    *count = count.saturating_add_signed(step);
+                }
             }
         }
         self.runs.extend(

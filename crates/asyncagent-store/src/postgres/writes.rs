@@ -254,7 +254,7 @@ impl Writes {
         let (state_threads, slots): (Vec<_>, Vec<_>) = self.state.keys().cloned().unzip();
         let sql = "WITH
             a AS (INSERT INTO asyncagent_threads SELECT * FROM unnest($1::bytea[], $2::bytea[], $3::bigint[], $4::bigint[], $5::bigint[],
-                      $6::bytea[], $7::bytea[], $8::bigint[], $9::bytea[], $10::text[], $25::text[])
+                      $6::bytea[], $7::bytea[], $8::bigint[], $9::bytea[], $10::text[], $25::text[], $30::bytea[])
                   ON CONFLICT (id) DO UPDATE SET (parent, updated, status, live_root, unmet_graph, unmet_need, claimed_by, record, parts) =
                       (excluded.parent, excluded.updated, excluded.status, excluded.live_root, excluded.unmet_graph,
                        excluded.unmet_need, excluded.claimed_by, excluded.record, excluded.parts)),
@@ -266,13 +266,13 @@ impl Writes {
             e AS (INSERT INTO asyncagent_webhooks SELECT slot, $23, 0, delivery FROM unnest($21::bytea[], $22::text[]) AS new (slot, delivery)
                   ON CONFLICT DO NOTHING)
             SELECT pg_notify('asyncagent', news) FROM unnest($24::text[]) AS news";
-        let params: [&(dyn tokio_postgres::types::ToSql + Sync); 29] = [
+        let params: [&(dyn tokio_postgres::types::ToSql + Sync); 30] = [
             &Vec::from_iter(self.threads.keys()),
             &column(self, |_, thread| thread.parent().map(key)),
             &column(self, |place, thread| nanoseconds(thread.created_at) + place),
             &column(self, |place, thread| nanoseconds(thread.updated_at) + place),
             &column(self, |_, thread| status_code(thread.status())),
-            &column(self, |_, thread| thread.live_root().map(key)),
+            &column(self, |_, thread| thread.live_root().map(|root| key(&root))),
             &column(self, |_, thread| thread.unmet_need().map(|(graph, _)| key(graph))),
             &column(self, |_, thread| thread.unmet_need().map(|(_, need)| need as i64)),
             &column(self, |_, thread| {
@@ -300,6 +300,7 @@ impl Writes {
             ),
             &Vec::from_iter(self.state.values().map(|(_, shelf, _)| shelf)),
             &Vec::from_iter(self.state.values().map(|(.., place)| place)),
+            &column(self, |_, thread| key(thread.user_key())),
         ];
         query(client, sql, &params).await?;
         for (thread, parts) in deleted_runs.iter().filter(|(_, parts)| parts.is_some()) {

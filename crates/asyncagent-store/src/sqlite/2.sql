@@ -17,7 +17,8 @@ ALTER TABLE runs ADD COLUMN created INTEGER;
 UPDATE runs SET created = CAST(unixepoch(run ->> 'created_at', 'subsec') * 1000 AS INTEGER) * 1000000 WHERE json_valid(run);
 CREATE INDEX runs_by_creation ON runs (created);
 
--- NULL is the operator.
-ALTER TABLE threads ADD COLUMN owner TEXT;
-CREATE INDEX threads_by_owner ON threads (owner, revision) WHERE owner IS NOT NULL;
-CREATE INDEX threads_unclaimed_by_owner ON threads (unmet_graph, owner, unmet_need, revision) WHERE unmet_graph IS NOT NULL AND owner IS NOT NULL;
+-- The operator's threads have no name here.
+ALTER TABLE threads ADD COLUMN owner TEXT NOT NULL DEFAULT '';
+CREATE INDEX threads_by_owner ON threads (owner, revision) WHERE owner != '';
+DROP INDEX threads_unclaimed;
+CREATE INDEX threads_unclaimed ON threads (unmet_graph, unmet_need, owner, revision) WHERE unmet_graph IS NOT NULL;

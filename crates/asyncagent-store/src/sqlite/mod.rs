@@ -246,10 +246,11 @@ impl Store for SqliteStore {
         &self,
         graph_id: &str,
         need: Need,
+        after: &str,
         limit: usize,
-    ) -> Result<Vec<ThreadId>, StoreError> {
-        let graph_id = graph_id.to_owned();
-        self.scan(move |db, _| read::unclaimed(db, &graph_id, need, limit)).await
+    ) -> Result<Vec<(ThreadId, String)>, StoreError> {
+        let (graph_id, after) = (graph_id.to_owned(), after.to_owned());
+        self.scan(move |db, _| read::unclaimed(db, &graph_id, need, &after, limit)).await
     }
 
     async fn count_queued(&self, graph_id: &str) -> Result<usize, StoreError> {

@@ -24,6 +24,21 @@ use crate::{
 /// Past this many changed threads, looking at everything again is cheaper.
 const MAX_FOREIGN: usize = 4096;
 
+/// Left to itself, the planner may scan everyone's threads to save a sort.
+const OF_USER: &str = "threads INDEXED BY threads_by_owner";
+const IS_USERS: &str = "owner != '' AND owner = ?";
+
+/// What follows `FROM` to select a query's candidates, and its parameter if it has one.
+fn candidates(query: &ThreadQuery) -> (String, impl Params) {
+    let narrowed = narrowing(query, "revision");
+    let rest = match query.user.as_deref() {
+        None => format!("threads WHERE {narrowed}"),
+        Some("") => format!("threads WHERE owner = ? AND {narrowed}"),
+        Some(_) => format!("{OF_USER} WHERE {IS_USERS} AND {narrowed}"),
+    };
+    (rest, rusqlite::params_from_iter(query.user.clone()))
+}
+
 /// A table that each thread appends to: the statement that reads a range, and what a row is.
 pub type Log = (&'static str, &'static str);
 
@@ -135,14 +150,21 @@ fn fill<Q: Query>(
 
 pub fn runs(db: &Connection, parts: &Parts, query: &RunQuery) -> Result<Vec<FoundRun>> {
     let mut page = Page::new(query.offset, query.limit);
-    match &query.thread_id {
-        Some(id) => {
+    match (&query.thread_id, &query.user) {
+        (Some(id), _) => {
             let sql = format!(
                 "SELECT {RUN} FROM threads, runs WHERE threads.id = ? AND key >= n << 24 AND key < (n + 1) << 24 ORDER BY key DESC"
             );
             fill(db, parts, (&sql, [id.as_str()]), query, &mut page)?;
         }
-        None => {
+        (None, Some(user)) => {
+            let sql = format!(
+                "SELECT {RUN} FROM {OF_USER} CROSS JOIN runs WHERE {IS_USERS}
+         AND key >= n << 24 AND key < (n + 1) << 24 ORDER BY created DESC, key DESC"
+            );
+            fill(db, parts, (&sql, [&**user]), query, &mut page)?;
+        }
+        (None, None) => {
             let sql = format!(
                 "SELECT {RUN} FROM runs CROSS JOIN threads ON n = key >> 24 ORDER BY created DESC, key DESC"
             );
@@ -202,11 +224,10 @@ fn fill_with_threads(
             SortBy::CreatedAt => "n",
             SortBy::Id => "id",
         };
-        let (narrowed, direction) =
-            (narrowing(query, "revision"), if query.ascending { "ASC" } else { "DESC" });
-        let sql =
-            format!("SELECT {THREAD} FROM threads WHERE {narrowed} ORDER BY {column} {direction}");
-        return fill(db, parts, (&sql, []), query, page);
+        let ((rest, user), direction) =
+            (candidates(query), if query.ascending { "ASC" } else { "DESC" });
+        let sql = format!("SELECT {THREAD} FROM {rest} ORDER BY {column} {direction}");
+        return fill(db, parts, (&sql, user), query, page);
     };
     places.sort_unstable_by(|a, b| match query.sort_by {
         SortBy::UpdatedAt => a.cmp(b),
@@ -228,8 +249,8 @@ pub fn search(db: &Connection, parts: &Parts, query: &ThreadQuery) -> Result<Vec
 
 pub fn count(db: &Connection, parts: &Parts, query: &ThreadQuery) -> Result<usize> {
     if query.metadata.is_empty() && query.ids.is_none() {
-        let sql = format!("SELECT count(*) FROM threads WHERE {}", narrowing(query, "revision"));
-        return Ok(db.query_row(&sql, [], |row| row.get(0))?);
+        let (rest, user) = candidates(query);
+        return Ok(db.query_row(&format!("SELECT count(*) FROM {rest}"), user, |row| row.get(0))?);
     }
     let (snapshot, mut page) = (db.unchecked_transaction()?, Page::counting());
     fill_with_threads(&snapshot, parts, query, &mut page).map(|()| page.count())
@@ -239,14 +260,22 @@ pub fn unclaimed(
     db: &Connection,
     graph_id: &str,
     need: Need,
+    after: &str,
     limit: usize,
-) -> Result<Vec<ThreadId>> {
-    let mut statement = db.prepare_cached(
-        "SELECT id FROM threads WHERE unmet_graph = ? AND unmet_need BETWEEN ? AND ? ORDER BY unmet_need, revision",
-    )?;
-    let params = (graph_id, *need.covers().start() as i64, need as i64);
-    let ids = statement.query_and_then(params, |row| Ok(row.get_ref(0)?.as_str()?.into()))?;
-    ids.take(limit).collect()
+) -> Result<Vec<(ThreadId, String)>> {
+    let mut found = Vec::new();
+    for (need, side) in need.each().flat_map(|need| [(need, ">"), (need, "<=")]) {
+        let mut statement = db.prepare_cached(&format!(
+            "SELECT id, owner FROM threads WHERE unmet_graph = ? AND unmet_need = ? AND owner {side} ? ORDER BY owner, revision"
+        ))?;
+        let read = |row: &rusqlite::Row<'_>| Ok((row.get::<_, String>(0)?.into(), row.get(1)?));
+        for row in
+            statement.query_map((graph_id, need as i64, after), read)?.take(limit - found.len())
+        {
+            found.push(row?);
+        }
+    }
+    Ok(found)
 }
 
 pub fn abandoned(db: &Connection, parts: &Parts, presence: &Presence) -> Result<Vec<Abandoned>> {

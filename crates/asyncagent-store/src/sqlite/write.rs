@@ -115,6 +115,12 @@ impl Writer<'_> {
                 self.db.prepare_cached("SELECT count(*) FROM threads WHERE live_root = ?")?;
             facts.live_under_root = count.query_row([root], |row| row.get(0))?;
         }
+        if let Some(keys) = op.wants_user(facts.thread.as_deref()).map(Thread::live_roots_of) {
+            let mut count = self.db.prepare_cached(
+                "SELECT count(*) FROM threads WHERE live_root >= ? AND live_root < ?",
+            )?;
+            facts.live_of_user = count.query_row([keys.start, keys.end], |row| row.get(0))?;
+        }
         if let Some((run_id, thread)) = op.wants_run().zip(facts.thread.as_ref())
             && thread.run(run_id).is_none()
         {
@@ -177,7 +183,7 @@ fn save_thread(
     let node = thread.claim.map(|claim| claim.owner.node.into_bytes());
     let (status, root) = (status_code(thread.status()), thread.live_root());
     let Some((n, before)) = before else {
-        let sql = "INSERT INTO threads VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, NULL)";
+        let sql = "INSERT INTO threads VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
         execute(
             db,
             sql,
@@ -191,7 +197,8 @@ fn save_thread(
                 need,
                 node,
                 json,
-                parts
+                parts,
+                thread.user_key()
             ],
         )?;
         return Ok(db.last_insert_rowid());
@@ -201,7 +208,7 @@ fn save_thread(
         thread.claim.zip(before.claim).is_some_and(|(now, was)| now.owner == was.owner);
     if is_same_worker
         && (before.status(), before.parent(), before.live_root())
-            == (thread.status(), thread.parent(), root)
+            == (thread.status(), thread.parent(), root.clone())
     {
         let sql = "UPDATE threads SET revision = ?, thread = ?, parts = ? WHERE n = ?";
         return execute(db, sql, params![revision, json, parts, n]).map(|_| n);

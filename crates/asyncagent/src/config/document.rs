@@ -118,7 +118,7 @@ impl Document {
             let DeValue::Table(entries) = entries.get_mut() else { continue };
             for (name, entry) in entries.iter_mut() {
                 let DeValue::Table(entry) = entry.get_mut() else { continue };
-                self.fill_in(entry, false)?;
+                self.fill_in(entry, section.get_ref() == "server")?;
                 if section.get_ref() == "subagents" {
                     let own = Spanned::new(name.span(), DeValue::String(name.get_ref().clone()));
                     if let Some(given) = entry.insert(Spanned::new(name.span(), "name".into()), own)

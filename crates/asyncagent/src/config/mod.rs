@@ -187,6 +187,7 @@ pub struct Limits {
     pub tree_token_budget: Option<u64>,
     pub max_concurrent: Option<std::num::NonZeroUsize>,
     pub max_queued: Option<usize>,
+    pub max_tasks_per_user: Option<usize>,
 }
 
 #[derive(Default, Deserialize)]
@@ -200,6 +201,17 @@ pub struct ServerConfig {
     pub other_graphs: Vec<String>,
     #[serde(default, with = "humantime_serde")]
     pub lease: Option<Duration>,
+    #[serde(default)]
+    pub keys: BTreeMap<String, String>,
+    pub jwt: Option<JwtConfig>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct JwtConfig {
+    pub issuer: String,
+    pub audience: String,
+    pub jwks_url: String,
 }
 
 impl Config {

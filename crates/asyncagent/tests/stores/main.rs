@@ -11,7 +11,6 @@ mod work;
 use std::{path::PathBuf, time::Duration};
 
 use asyncagent_asgi_local::{Server, ServerBuilder};
-use asyncagent_core::Uuid;
 use asyncagent_store::{PostgresStore, SqliteStore};
 use tokio_postgres::SimpleQueryMessage;
 
@@ -46,7 +45,7 @@ impl Place {
     }
 
     async fn database() -> Self {
-        Self::Database(new_database().await)
+        Self::Database(common::new_database().await)
     }
 
     /// As `--store` takes it.
