@@ -4,10 +4,10 @@ import asyncio
 import sys
 
 from mcp import Client, StdioServerParameters
-from mcp.types import ElicitResult
+from mcp.types import ElicitResult, ErrorData
 
 
-async def outcome(mode, replies):
+async def outcome(mode, replies, then=()):
     """What `wait` says of a task that asks twice, when the person gives these replies."""
 
     async def person(_context, params):
@@ -18,6 +18,10 @@ async def outcome(mode, replies):
     async with Client(server, mode=mode, elicitation_callback=person) as client:
         await client.call_tool("start_async_task", {"description": "ask twice"})
         reply = await client.call_tool("wait_async_tasks", {})
+        replies.extend(then)
+        while replies and then:
+            await asyncio.sleep(0.5)
+            reply = await client.call_tool("wait_async_tasks", {})
     assert not replies
     return reply.structured_content["tasks"][0]
 
@@ -30,6 +34,8 @@ async def main():
         assert "They said: Not today." in (await outcome(mode, [allow, refuse]))["result"]
         for silence in (ElicitResult(action="decline"), ElicitResult(action="accept", content={})):
             assert (await outcome(mode, [silence]))["status"] == "waiting"
+    broken = ErrorData(code=-32603, message="the dialog can't be shown")
+    assert (await outcome("legacy", [broken], then=[allow, allow]))["status"] == "success"
     print("ok")
 
 

@@ -1,6 +1,7 @@
 """Uses `project` through the SDK on two servers, and compares: `project_tour.py URL URL`."""
 
 import asyncio
+import contextlib
 import difflib
 import json
 import re
@@ -62,6 +63,9 @@ async def tour(url):
     seen["waiting"] = await state(id)
     yes = {"resume": {"decisions": [{"type": "approve"}]}}
     seen["approved"] = await stream(id, "deep", modes, command=yes, context=team)
+    other = await thread()
+    await client.runs.wait(other, "deep", input=plan([["deploy", {"to": "test"}]]))
+    seen["default context"] = await client.runs.wait(other, "deep", command=yes)
     for turn in range(30):
         last = await client.runs.wait(
             id, "deep", input=plan([["ls", {"path": "/"}]] * (turn % 2 + 1))
@@ -95,6 +99,22 @@ async def tour(url):
     await client.runs.wait(id, "forms", command={"resume": answers})
     seen["then one"] = (await state(id))[2]
     seen["filled"] = await client.runs.wait(id, "forms", command={"resume": "Oslo"})
+
+    id = await thread()
+    asked = (await client.runs.wait(id, "forms", input={}))["__interrupt__"]
+    with contextlib.suppress(Exception):
+        await client.runs.wait(id, "forms", command={"resume": "for nobody"})
+    for each in sorted(asked, key=lambda each: each["value"]):
+        await client.runs.wait(id, "forms", command={"resume": {each["id"]: each["value"]}})
+    seen["one by one"] = await client.runs.wait(id, "forms", command={"resume": "Oslo"})
+
+    id = await thread()
+    await client.runs.wait(id, "gated", input={"messages": ["secret", "other"]})
+    seen["any answer goes on"] = await client.runs.wait(id, "gated", command={"resume": "go"})
+
+    id = await thread()
+    await client.runs.wait(id, "trouble", input={"messages": ["fail"]}, raise_error=False)
+    seen["failed at"] = await state(id)
 
     id = await thread()
     await client.runs.wait(id, "gated", input={"messages": ["secret", "other"]})

@@ -161,3 +161,17 @@ scene("one view lists all that waits for a person, and notes and questions to a 
   await tab.press("Answer");
   await tab.says("heard: Sailors");
 });
+
+scene("a steer from a tab that hasn't heard of a question doesn't drop it", async ({ server, mocks, open }) => {
+  const id = await server.task("worker", ["hold"]);
+  const [tab, reply] = [await open(id), await mocks.held()];
+  await tab.button("Steer").waitFor();
+  await tab.page.route("**/tasks/search", (route) => route.abort());
+  reply.end(call("deploy", { to: "production" }));
+  const status = async () => (await server.request("GET", `/tasks/${id}/runs`)).map((run) => run.status);
+  await eventually(status, ["waiting"]);
+  await tab.find("#message").fill("go north");
+  await tab.press("Steer");
+  await tab.shows("#problem", "has just asked a question");
+  assert.deepEqual(await status(), ["waiting"]);
+});

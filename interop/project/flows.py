@@ -9,11 +9,13 @@ import time
 from pathlib import Path
 from typing import Annotated, TypedDict
 
+from langchain_core.language_models import FakeListChatModel
 from langchain_core.messages import AIMessage, RemoveMessage
 from langgraph.config import get_store, get_stream_writer
 from langgraph.func import entrypoint, task
 from langgraph.graph import END, START, MessagesState, StateGraph
 from langgraph.types import interrupt
+from langgraph_sdk import get_client
 
 
 class Tally(TypedDict):
@@ -73,6 +75,41 @@ async def made(config):
     yield StateGraph(MessagesState).add_node(greet).add_edge(START, "greet").compile()
 
 
+def moody(config):
+    if os.path.exists("broken"):
+        raise ConnectionError("its tools are down")
+    return StateGraph(MessagesState).add_node(step_two).add_edge(START, "step_two").compile()
+
+
+def speaker(words):
+    async def speak(state):
+        return {"messages": [await FakeListChatModel(responses=[words], sleep=0.01).ainvoke("")]}
+
+    return speak
+
+
+voices = StateGraph(MessagesState).add_node("a", speaker("a" * 20)).add_node("b", speaker("é" * 20))
+duet = voices.add_edge(START, "a").add_edge(START, "b").compile()
+ERRANDS = []
+
+
+async def errand(state):
+    """Has a task that the first run has left behind make a thread."""
+
+    async def make():
+        await ERRANDS[0].wait()
+        return await get_client().threads.create()
+
+    if not ERRANDS:
+        ERRANDS.extend([asyncio.Event(), asyncio.create_task(make())])
+    else:
+        ERRANDS[0].set()
+        await ERRANDS[1]
+
+
+errands = StateGraph(MessagesState).add_node(errand).add_edge(START, "errand").compile()
+
+
 @task
 def double(number):
     return number * 2
@@ -100,6 +137,8 @@ async def misbehave(state):
             sys.exit(3)
         case "fail":
             raise ValueError("no such town")
+        case "swell":
+            return {"messages": [AIMessage("x" * (70 << 20))]}
         case "store":
             await get_store().aget(("a",), "b")
         case "hold":

@@ -120,18 +120,20 @@ pub fn run(sh: &Shell) -> Result<()> {
         }
     }
     sh.change_dir(copy);
-    let test = ["test", "--locked", "-p", "asyncagent-middleware", "--test", "simulation"];
+    let test = ["test", "--locked", "-p", "asyncagent-middleware", "--lib", "--test", "simulation"];
+    // No client of the simulation forgets an outcome, so one guard has a test of its own.
+    let names = ["one_run", "an_outcome_is_read"];
     let mut unnoticed = Vec::new();
     for guard in GUARDS {
         let file = format!("crates/{}", guard.file);
         let code = sh.read_file(&file)?;
         ensure!(code.matches(guard.code).count() == 1, "{file} must have `{}` once", guard.code);
         sh.write_file(&file, code.replace(guard.code, guard.without))?;
-        let output = cmd!(sh, "cargo {test...} one_run").ignore_status().output()?;
+        let output = cmd!(sh, "cargo {test...} -- {names...}").ignore_status().output()?;
         sh.write_file(&file, code)?;
         let printed = String::from_utf8_lossy(&output.stdout);
         ensure!(printed.contains("test result"), "{}", String::from_utf8_lossy(&output.stderr));
-        match printed.lines().find(|line| line.starts_with("seed ")) {
+        match printed.lines().find(|line| line.starts_with("seed ") || line.ends_with("... FAILED")) {
             Some(fault) => println!("Without \"{}\": {fault}", guard.name),
             None => unnoticed.push(guard.name),
         }

@@ -1,6 +1,7 @@
 //! The project's chores. `cargo xtask --help` lists them.
 
 mod guards;
+mod guides;
 mod install;
 mod lint;
 mod package;
@@ -25,10 +26,12 @@ enum Task {
     Guards,
     /// Packages every crate, and installs and imports them from outside the checkout.
     Package,
+    /// Builds and runs the manual's whole examples, outside the workspace.
+    Guides,
     /// Runs the benchmarks.
     Bench {
         /// Only this group. By default, all but `soak` and `build`.
-        #[arg(value_parser = ["http", "python", "restate", "agents", "tools", "interfaces", "large", "exchanges", "workspaces", "crowds", "stored", "soak", "build"])]
+        #[arg(value_parser = ["http", "python", "a2a", "restate", "agents", "tools", "interfaces", "large", "exchanges", "workspaces", "crowds", "stored", "soak", "build"])]
         group: Option<String>,
     },
     /// Runs a command with the real servers up, and their addresses in its environment.
@@ -43,11 +46,16 @@ fn main() -> Result<()> {
     sh.change_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(".."));
     match Task::parse() {
         Task::Test { filter } => {
+            let is_whole = filter.is_none();
             let test = ["test", "--locked", "--all-features", "--no-fail-fast"];
             cmd!(sh, "cargo {test...} --no-run").run()?;
             let _peers = peers::start(&sh)?;
             cmd!(sh, "cargo {test...} -- --include-ignored {filter...}").run()?;
+            if is_whole {
+                guides::run(&sh)?;
+            }
         }
+        Task::Guides => guides::run(&sh)?,
         Task::Package => package::run(&sh)?,
         Task::Guards => guards::run(&sh)?,
         Task::Lint => lint::run(&sh)?,

@@ -87,7 +87,7 @@ pub fn start(sh: &Shell) -> Result<Peers> {
     Ok(peers)
 }
 
-fn free_port() -> Result<String> {
+pub fn free_port() -> Result<String> {
     Ok(TcpListener::bind("127.0.0.1:0")?.local_addr()?.port().to_string())
 }
 

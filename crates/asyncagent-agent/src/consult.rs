@@ -3,7 +3,7 @@
 use std::{collections::HashSet, convert::Infallible, time::Duration};
 
 use asyncagent_asgi_local::GraphError;
-use asyncagent_core::{Launch, Lineage, Message, Role, Uuid};
+use asyncagent_core::{Message, Role, Uuid};
 use asyncagent_middleware::Middleware;
 use tokio::{sync::watch, time::Instant};
 use tracing::{Instrument, Span, field::Empty};
@@ -128,8 +128,7 @@ impl Session<'_> {
 
     /// A caller can say so. A supervisor that is nobody's task is there to talk with a person.
     fn is_attended(&self) -> bool {
-        let marks_of_a_task = [Lineage::PARENT, Launch::DESCRIPTION];
-        let is_task = marks_of_a_task.iter().any(|key| self.run.metadata().contains_key(*key));
+        let is_task = self.conversation.lineage.is_some();
         let converses = self.agent.subagents.is_some() && !is_task && !self.is_wake();
         self.run.run().settings.attended || converses
     }

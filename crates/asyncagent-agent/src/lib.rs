@@ -28,11 +28,9 @@ pub use scripted::ScriptedModel;
 pub use storage::{saved_tasks, saving, saving_cancel};
 pub use tool::{FnTool, Tool};
 
-/// Compiles and runs the examples in the project's manual.
+/// Compiles and runs the examples in the project's reference pages.
 #[cfg(doctest)]
-#[doc = include_str!("../../../README.md")]
 #[doc = include_str!("../../../docs/library.md")]
-#[doc = include_str!("../../../docs/custom-clients.md")]
 #[doc = include_str!("../../../docs/testing.md")]
 #[cfg_attr(feature = "schemas", doc = include_str!("../../../docs/results.md"))]
 #[doc = include_str!("../../../docs/steering.md")]

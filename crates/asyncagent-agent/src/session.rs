@@ -53,7 +53,7 @@ impl<'a> Session<'a> {
         conversation.messages = history.messages;
         conversation.messages.iter_mut().for_each(Message::spell_out_input);
         (conversation.context, conversation.trace) = (run.context().clone(), run.trace().clone());
-        conversation.lineage = Lineage::read(run.metadata());
+        conversation.lineage = Lineage::of_task(run.thread_id(), run.metadata());
         if let Some(subagents) = &agent.subagents {
             conversation.tasks = saved_tasks(subagents, run.state())?;
         }

@@ -32,6 +32,18 @@ impl LocalClient {
         Self { server }
     }
 
+    /// Adds a run to a task, as its user. A user may have taken the id of a task that was deleted,
+    /// and that thread lacks the task's runs.
+    async fn follow(&self, task: &TaskRef, run: NewRun) -> Result<RunId, ClientError> {
+        let thread = wait_out_store(PATIENCE, || self.server.thread(&task.thread_id)).await?;
+        if thread.user.is_none() || self.server.user().is_some() {
+            return self.create(&task.thread_id, run).await;
+        }
+        let server = self.server.as_user_of(&thread);
+        wait_out_store(PATIENCE, || server.run(&task.thread_id, &task.run_id)).await?;
+        Self { server }.create(&task.thread_id, run).await
+    }
+
     async fn create(&self, thread_id: &ThreadId, run: NewRun) -> Result<RunId, ClientError> {
         let in_doubt = AtomicBool::new(false);
         let attempt = || async {
@@ -94,7 +106,7 @@ impl Client for LocalClient {
     }
 
     async fn update(&self, task: &TaskRef, run: RunRequest) -> Result<RunId, ClientError> {
-        self.create(&task.thread_id, new_run(run)).await
+        self.follow(task, new_run(run)).await
     }
 
     async fn cancel(&self, task: &TaskRef) -> Result<(), ClientError> {
@@ -112,11 +124,11 @@ impl Client for LocalClient {
         let question = asker.question.as_ref().ok_or(ServerError::NoQuestion)?;
         let mut run = new_run(run);
         run.answer = Some(Answer { question_id: Some(question.id.clone()), value });
-        self.create(&task.thread_id, run).await
+        self.follow(task, run).await
     }
 
     async fn retry(&self, task: &TaskRef, run: RunRequest) -> Result<RunId, ClientError> {
-        self.create(&task.thread_id, NewRun { is_retry: true, ..new_run(run) }).await
+        self.follow(task, NewRun { is_retry: true, ..new_run(run) }).await
     }
 
     async fn read_file(&self, task: &TaskRef, name: &str) -> Result<Arc<[u8]>, ClientError> {

@@ -137,8 +137,9 @@ impl RunContext {
         &self.0.thread
     }
 
+    /// As the thread's own user sees it.
     pub(crate) fn server(&self) -> Server {
-        Server::of(&self.0.engine)
+        Server::of(&self.0.engine).as_user_of(self.thread())
     }
 
     /// The thread's id. For a task, that is the task's id.
@@ -320,8 +321,7 @@ impl RunContext {
     pub async fn check_budget(&self) -> Result<(), ServerError> {
         let Some(limit) = self.0.engine.tree_token_budget else { return Ok(()) };
         let root = Lineage::read(self.metadata()).map(|lineage| lineage.root_thread_id);
-        let (server, root) =
-            (self.server().as_user_of(self.thread()), root.as_ref().unwrap_or(self.thread_id()));
+        let (server, root) = (self.server(), root.as_ref().unwrap_or(self.thread_id()));
         let used = outlast_store(|| server.tree_usage(root)).await?.total_tokens;
         if used < limit { Ok(()) } else { Err(ServerError::BudgetSpent { limit, used }) }
     }

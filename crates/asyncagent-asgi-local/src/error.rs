@@ -32,6 +32,9 @@ pub enum ServerError {
     /// An answer was given to a thread that isn't asking, or is asking something else.
     #[error("the thread has no such open question: it was answered or dropped, or never asked")]
     NoQuestion,
+    /// A run that was to keep any open question would have dropped one.
+    #[error("the task has just asked a question: answer that first, or drop it")]
+    OpenQuestion,
     /// An answer can't be right for the open question, which stays open.
     #[error("the answer was not taken: {0}")]
     BadAnswer(String),

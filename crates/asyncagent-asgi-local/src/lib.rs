@@ -12,6 +12,7 @@ mod error;
 mod graph;
 mod holding;
 mod inbox;
+mod lifecycle;
 mod live;
 mod notes;
 mod observe;

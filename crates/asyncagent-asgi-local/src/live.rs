@@ -52,15 +52,26 @@ struct Queue {
     events: VecDeque<Arc<LiveEvent>>,
     bytes: usize,
     has_lost: bool,
+    /// Whether an event replaces any earlier one of its run.
+    keeps_last: bool,
 }
 
 impl Queue {
+    fn hears(&self, user: Option<&str>) -> bool {
+        self.user.is_none() || self.user.as_deref() == user
+    }
+
     fn offer(&mut self, event: &Arc<LiveEvent>, limit: usize) {
         let has = |mode: &str| self.modes.iter().any(|own| own == mode);
-        if (self.user.is_none() || self.user == event.user)
+        if self.hears(event.user.as_deref())
             && has(&event.mode)
             && (event.namespace.is_empty() || has(SUBGRAPHS))
         {
+            if let Some(earlier) =
+                self.events.pop_back_if(|it| self.keeps_last && it.run == event.run)
+            {
+                self.bytes -= earlier.size();
+            }
             while self.bytes > limit
                 && let Some(oldest) = self.pop()
             {
@@ -151,7 +162,8 @@ impl Narrator {
     /// The stream modes that the run's caller, or anyone who listens now, has asked for.
     pub fn wanted(&self) -> Vec<String> {
         let queues = self.queues(&mut self.stage.audience.lock());
-        queues.iter().flat_map(|(queue, _)| queue.lock().modes.clone()).collect()
+        let queues = queues.iter().map(|(queue, _)| queue.lock());
+        queues.filter(|it| it.hears(self.user.as_deref())).flat_map(|it| it.modes.clone()).collect()
     }
 
     /// Sends an event to whoever wants its mode.
@@ -184,10 +196,18 @@ pub struct Listener {
 impl Server {
     /// Listens for events in these stream modes, beginning with the latest of any run at work.
     pub fn listen(&self, thread_id: &ThreadId, modes: Vec<String>) -> Listener {
-        let (stage, mut queue) = (
-            self.engine.stages.of(thread_id),
-            Queue { modes, user: self.user_name(), ..Queue::default() },
-        );
+        self.listen_with(thread_id, Queue { modes, ..Queue::default() })
+    }
+
+    /// Listens for the state that each run ends with, and holds no other.
+    pub fn listen_for_last_states(&self, thread_id: &ThreadId) -> Listener {
+        let modes = vec!["values".into()];
+        self.listen_with(thread_id, Queue { modes, keeps_last: true, ..Queue::default() })
+    }
+
+    fn listen_with(&self, thread_id: &ThreadId, queue: Queue) -> Listener {
+        let (stage, mut queue) =
+            (self.engine.stages.of(thread_id), Queue { user: self.user_name(), ..queue });
         let mut audience = stage.audience.lock();
         if let Some(backlog) = audience.backlog.upgrade() {
             backlog.lock().events.iter().for_each(|event| queue.offer(event, UNREAD));

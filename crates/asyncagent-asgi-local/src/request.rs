@@ -55,6 +55,8 @@ pub struct NewRun {
     /// Take the context, timeout and webhook that `settings` leaves unset from the thread's newest
     /// run. An answer, a retry and a steer always do.
     pub keeps_settings: bool,
+    /// Refuse the run if it would drop an open question.
+    pub keeps_question: bool,
     /// If the thread doesn't exist, create it with this metadata.
     pub new_thread: Option<JsonMap>,
     /// Refuse to create the thread if this many live tasks share its root.
@@ -74,6 +76,7 @@ impl NewRun {
             is_retry: false,
             settings: RunSettings::default(),
             keeps_settings: false,
+            keeps_question: false,
             new_thread: None,
             max_tasks: None,
             cause: tracing::Span::current(),

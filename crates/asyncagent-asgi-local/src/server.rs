@@ -6,21 +6,14 @@ use std::{
 };
 
 use asyncagent_core::{JsonMap, Message, RunId, ThreadId};
-use futures::future::join_all;
-use metrics::gauge;
 use serde_json::Value;
 use tokio::time::timeout;
 
 use crate::{
     Aspect, Changes, Cursor, Draft, Graph, LocalClient, NewRun, Run, ServerBuilder, ServerError,
     Step, Subscription, Thread, User,
-    engine::{
-        Engine,
-        hosted::Hosted,
-        unless_damaged,
-        worker::{STOP_GRACE, Worker},
-    },
-    store::{Change, Exit, Op, StateQuery, StoreError},
+    engine::{Engine, hosted::Hosted, unless_damaged, worker::STOP_GRACE},
+    store::{Change, Op, StateQuery},
     thread::Orphans,
 };
 
@@ -76,7 +69,9 @@ impl Server {
         let workers = self.engine.workers.lock();
         let at_work = workers.values().filter(|worker| worker.has_run);
         at_work
-            .filter_map(|worker| worker.thread.lock().latest().cloned())
+            .map(|worker| worker.thread.lock().clone())
+            .filter(|thread| self.may_see(thread))
+            .filter_map(|thread| thread.latest().cloned())
             .filter(|run| !run.status.is_terminal())
             .collect()
     }
@@ -110,6 +105,7 @@ impl Server {
 
     /// Waits until every earlier write has been carried out.
     pub(crate) async fn flush(&self) -> Result<()> {
+        // No thread has this id, so it only takes its turn.
         match self.write(&"".into(), Op::DeleteRun { run_id: "".into() }).await {
             Err(error @ (ServerError::Stopped | ServerError::Store(_))) => Err(error),
             _ => Ok(()),
@@ -205,11 +201,7 @@ impl Server {
                 server.engine.events.publish_gap();
                 return Ok(());
             };
-            if let Some(hosted) =
-                thread.latest().and_then(|run| server.engine.graph(&run.graph_id).ok())
-            {
-                hosted.graph.clean_up(&id, state).await;
-            }
+            server.clean_up(&thread, state).await;
             Ok(())
         });
         finish.await.unwrap_or(Err(ServerError::Stopped))
@@ -285,7 +277,10 @@ impl Server {
                 .as_ref()
                 .is_some_and(|hosted| hosted.queued.load(Ordering::Relaxed) >= engine.max_queued)
         {
-            return Err(ServerError::Limit { name: "max_queued", limit: engine.max_queued });
+            let full = ServerError::Limit { name: "max_queued", limit: engine.max_queued };
+            // A repeat adds nothing to the queue.
+            let Some(id) = &run.id else { return Err(full) };
+            return self.run(thread_id, id).await.or(Err(full));
         }
         let fresh_id = run.id.clone().unwrap_or_else(RunId::generate);
         let cause = std::mem::replace(&mut run.cause, tracing::Span::none());
@@ -394,7 +389,7 @@ impl Server {
         let mut thread = self.cancel(id, None, false).await?.thread;
         let cascade = async {
             while thread.as_ref().is_some_and(|thread| {
-                (thread.standby && thread.parent().is_some() || thread.orphans.is_some())
+                (thread.standby && thread.is_task() || thread.orphans.is_some())
                     && !thread.is_live()
             }) {
                 changes.changed().await;
@@ -410,13 +405,17 @@ impl Server {
     pub async fn cancel_tree(&self, id: &ThreadId) -> Result<()> {
         let thread = self.write_and_stop(id, Op::Disown).await?.thread;
         self.stop_orphans(id, &Orphans::All).await?;
-        if let Some(thread) = thread
-            && let Some(hosted) =
-                thread.latest().and_then(|run| self.engine.graph(&run.graph_id).ok())
-        {
-            hosted.graph.clean_up(id, self.unshelved_state(&thread).await?).await;
+        if let Some(thread) = thread {
+            self.clean_up(&thread, self.unshelved_state(&thread).await?).await;
         }
         Ok(())
+    }
+
+    async fn clean_up(&self, thread: &Thread, state: JsonMap) {
+        if let Some(hosted) = thread.latest().and_then(|run| self.engine.graph(&run.graph_id).ok())
+        {
+            hosted.graph.clean_up(&thread.id, state).await;
+        }
     }
 
     /// Deletes a run that is over. Its messages stay.
@@ -440,72 +439,5 @@ impl Server {
         let is_its_own = worker.run_id().as_ref() == Some(&run.id);
         let draft = worker.draft.lock();
         draft.as_ref().filter(|_| is_its_own).map(read)
-    }
-
-    /// Sets the gauges `asyncagent_runs_running` and `asyncagent_runs_queued`. Call it before
-    /// metrics are read.
-    pub async fn measure(&self) -> Result<()> {
-        let graphs: Vec<_> = self.engine.graphs.read().values().cloned().collect();
-        for Hosted { id, .. } in graphs.iter().map(|hosted| &**hosted) {
-            let runs_it = |worker: &&Arc<Worker>| worker.has_run && worker.hosted.id == *id;
-            let running = self.engine.workers.lock().values().filter(runs_it).count();
-            gauge!("asyncagent_runs_running", "graph" => id.clone()).set(running as f64);
-            let queued = self.engine.store.count_queued(id).await?;
-            gauge!("asyncagent_runs_queued", "graph" => id.clone()).set(queued as f64);
-        }
-        Ok(())
-    }
-
-    /// Succeeds if the server takes work, and its store answers within three seconds.
-    pub async fn ready(&self) -> Result<()> {
-        let answer = timeout(Duration::from_secs(3), self.engine.store.thread(&"".into())).await;
-        answer.map_err(|_| StoreError::new("it doesn't answer"))??;
-        if self.is_stopping() { Err(ServerError::Stopped) } else { Ok(()) }
-    }
-
-    /// Whether a shutdown has begun.
-    pub fn is_stopping(&self) -> bool {
-        self.engine.draining.is_cancelled()
-    }
-
-    /// The background task whose death has stopped the server, if one has died.
-    pub fn failure(&self) -> Option<&'static str> {
-        self.engine.failed.get().copied()
-    }
-
-    /// Resolves once a shutdown has begun.
-    pub fn stopping(&self) -> impl Future<Output = ()> + use<> {
-        self.engine.draining.clone().cancelled_owned()
-    }
-
-    /// Stops every graph and hands its run back to the store, where it resumes from its last
-    /// step on the next start, or in another process.
-    pub async fn shutdown(&self) {
-        self.stop_workers().await;
-        // Claims that were on their way get a worker that never starts.
-        let _ = self.flush().await;
-        let workers = std::mem::take(&mut *self.engine.workers.lock());
-        let release = |owner| Op::Release { owner, exit: Exit::Orderly };
-        join_all(workers.iter().map(|(id, worker)| self.write(id, release(worker.owner)))).await;
-        self.crash().await;
-    }
-
-    /// Stops as if the process had died, for testing recovery.
-    pub async fn crash(&self) {
-        self.engine.stopped.cancel();
-        self.stop_workers().await;
-        self.engine.workers.lock().clear();
-        // A graph may hold a client of this server, which would keep both alive.
-        self.engine.graphs.write().clear();
-        self.engine.store.close().await;
-    }
-
-    async fn stop_workers(&self) {
-        self.engine.draining.cancel();
-        self.engine.events.publish_gap();
-        let mut workers: Vec<_> = self.engine.workers.lock().values().cloned().collect();
-        workers.sort_by_key(|worker| worker.owner.epoch);
-        workers.iter().for_each(|worker| worker.stop.cancel());
-        join_all(workers.iter().map(|worker| worker.stopped())).await;
     }
 }

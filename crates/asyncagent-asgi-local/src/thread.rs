@@ -188,6 +188,11 @@ impl Thread {
         self.metadata.get(Lineage::PARENT)?.as_str()
     }
 
+    /// Whether it is a task, and no conversation at the top. Its own tasks then stop with it.
+    pub fn is_task(&self) -> bool {
+        Lineage::marks_a_task(&self.metadata)
+    }
+
     /// What it is counted under while it is live: the top of its tree, if it is a task. Every live
     /// thread of a user has a key, among those [of that user](Self::live_roots_of).
     pub fn live_root(&self) -> Option<Cow<'_, str>> {

@@ -64,7 +64,7 @@ impl Server {
                 .last
                 .as_ref()
                 .is_some_and(|run| run.status.is_terminal() && run.status != Status::Success);
-            parent.parent().is_some() && parent.current.is_none() && is_cut_short
+            parent.is_task() && parent.current.is_none() && is_cut_short
         };
         if worker.stop.is_cancelled()
             && self.engine.store.thread(&id).await.is_ok_and(|parent| parent.is_none_or(is_over))

@@ -23,11 +23,14 @@ pub struct User {
 }
 
 impl User {
-    /// The name has 1 to 200 bytes, and no control characters.
+    /// The name has 1 to 200 bytes, and no control characters. It is [fixed](Self::with_context) as `user_id`.
     pub fn new(name: impl AsRef<str>) -> Result<Self, String> {
         let name = name.as_ref();
         match (1..=MAX_NAME).contains(&name.len()) && !name.contains(char::is_control) {
-            true => Ok(Self { name: name.into(), context: JsonMap::new() }),
+            true => {
+                Ok(Self { name: name.into(), context: JsonMap::new() }
+                    .with_context("user_id", name))
+            }
             false => Err(format!(
                 "a user's name must have 1 to {MAX_NAME} bytes, and no control characters"
             )),

@@ -15,3 +15,15 @@ async fn it_follows_the_model_through_crashes() {
         conformance::check_against_model(seed, async || store.reopen()).await;
     }
 }
+
+#[tokio::test(start_paused = true)]
+#[should_panic = "the conformance check `question_waits_for_its_answer` failed: it expected `answer` to be unsupported"]
+async fn a_client_that_fails_a_check_is_told_which_and_why() {
+    let server = asyncagent_asgi_local::Server::start().await;
+    server.register("worker", asyncagent_asgi_local::store::conformance::behave);
+    asyncagent_core::conformance::Suite::new(&server.client(), "worker")
+        .with_find()
+        .with_search()
+        .run()
+        .await;
+}

@@ -31,7 +31,7 @@ impl Unanswered {
 
     /// The tool message that stands in for the result.
     pub fn result_for(self, call: &ToolCall) -> Message {
-        let mut message = match self {
+        self.mark(match self {
             Self::Interrupted => Message::tool_error(
                 call,
                 "This call was interrupted before it returned. It may or may not have had effects.",
@@ -45,7 +45,11 @@ impl Unanswered {
                 "The supervisor handles this call. You are a subagent with a copy of its \
                  conversation, and your own task follows.",
             ),
-        };
+        })
+    }
+
+    /// Has the message stand for something that had no answer, for this reason.
+    pub fn mark(self, mut message: Message) -> Message {
         message.set_metadata(Self::KEY, self.as_str());
         message
     }

@@ -92,6 +92,13 @@ impl Question {
         self.id == id || self.parts().is_some_and(|parts| parts.iter().any(|part| part.id == id))
     }
 
+    /// Whether it stands for more than one, and this answer doesn't say which it is for.
+    pub fn finds_unclear(&self, answer: &Value) -> bool {
+        let has_ids =
+            answer.as_object().is_some_and(|by_id| by_id.keys().any(|key| Self::is_id(key)));
+        !has_ids && self.parts().is_some_and(|parts| parts.len() > 1)
+    }
+
     /// Whether this could be the id of an interrupt.
     pub fn is_id(text: &str) -> bool {
         text.len() == 32 && text.bytes().all(|byte| byte.is_ascii_hexdigit())

@@ -162,6 +162,24 @@ impl Lineage {
         }
     }
 
+    /// The metadata of a task that no conversation has started. It is the top of its own tree.
+    pub fn of_top_task() -> JsonMap {
+        JsonMap::from_iter([(Self::DEPTH.into(), 0.into())])
+    }
+
+    /// Whether a thread with this metadata is a task, which ends only with its own tasks.
+    pub fn marks_a_task(metadata: &JsonMap) -> bool {
+        metadata.get(Self::PARENT).is_some_and(|it| it.is_string())
+            || metadata.get(Self::DEPTH).is_some_and(|it| it == 0)
+    }
+
+    /// That of the thread with this id and metadata, if it is a task. One at the top is its own parent.
+    pub fn of_task(id: &ThreadId, metadata: &JsonMap) -> Option<Self> {
+        let top =
+            || Self { parent_thread_id: id.clone(), root_thread_id: id.clone(), task_depth: 0 };
+        Self::marks_a_task(metadata).then(|| Self::read(metadata).unwrap_or_else(top))
+    }
+
     /// Reads a thread's metadata. `None` for a thread that isn't a task.
     pub fn read(metadata: &JsonMap) -> Option<Self> {
         let parent = metadata.get(Self::PARENT)?.as_str()?;

@@ -115,8 +115,8 @@ impl McpServer {
         run: &RunContext,
     ) -> Result<Arc<Self>, GraphError> {
         let Address::Stdio(program, _) = &self.address else { return Ok(self.clone()) };
-        let folder = program.folder()?;
-        if run.workspace().and_then(|workspace| workspace.counterpart(&folder)).is_none() {
+        let Some(workspace) = run.workspace() else { return Ok(self.clone()) };
+        if workspace.counterpart(&program.folder()?).is_none() {
             return Ok(self.clone());
         }
         if let Some(own) = self.per_task.lock().get(run.thread_id()) {

@@ -8,7 +8,7 @@ use secrecy::SecretString;
 
 use crate::guard::{NO_KEY, has_key};
 
-/// The users of an [`Api`](crate::Api). Each one's name is fixed as `user_id` in the context of their runs.
+/// The users of an [`Api`](crate::Api).
 #[derive(Default)]
 #[must_use]
 pub struct Accounts {
@@ -30,7 +30,7 @@ impl Accounts {
         Self { jwt: Some(jwt), ..self }
     }
 
-    async fn find(&self, request: &Parts) -> Result<User, String> {
+    pub(crate) async fn identify(self: Arc<Self>, request: Parts) -> Result<User, String> {
         if let Some((user, _)) = self.keys.iter().find(|(_, key)| has_key(&request.headers, key)) {
             return Ok(user.clone());
         }
@@ -42,11 +42,5 @@ impl Accounts {
             return User::new(jwt.subject(token).await?);
         }
         Err(NO_KEY.into())
-    }
-
-    pub(crate) async fn identify(self: Arc<Self>, request: Parts) -> Result<User, String> {
-        let user = self.find(&request).await?;
-        let name = user.name().to_owned();
-        Ok(user.with_context("user_id", name))
     }
 }

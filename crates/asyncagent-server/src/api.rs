@@ -29,6 +29,8 @@ pub struct Api {
 #[derive(Default)]
 pub(crate) struct Settings {
     pub private_webhooks: bool,
+
+    pub is_open: bool,
     pub metrics: Option<Box<dyn Fn() -> String + Send + Sync>>,
 }
 
@@ -84,6 +86,7 @@ impl Api {
     }
 
     /// Answers pages from this origin, such as `https://app.example.com`, with the headers of CORS.
+    /// There is no wildcard.
     pub fn allow_origin(mut self, origin: impl Into<String>) -> Self {
         self.guard.origins.push(origin.into().trim_end_matches('/').to_lowercase());
         self
@@ -107,13 +110,15 @@ impl Api {
     }
 
     /// The path of every route but the page's files, with its parameters in braces.
+    #[doc(hidden)]
     pub fn paths(&self) -> Vec<String> {
         routes::table(&self.settings).into_iter().map(|(path, _)| path).collect()
     }
 
     /// Every route, with its guards and limits.
     pub fn router(self) -> Router {
-        let Self { server, guard, settings, page } = self;
+        let Self { server, guard, mut settings, page } = self;
+        settings.is_open = guard.is_open();
         let cors = (!guard.origins.is_empty()).then(|| guard::cors(&guard.origins));
         let api = routes::router(&settings);
         let state = Arc::new((guard, App { server, settings: settings.into() }));

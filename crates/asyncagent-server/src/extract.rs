@@ -1,10 +1,10 @@
 //! Parsing requests, with errors that name the cause.
 
-use asyncagent_core::{JsonMap, RunId, ThreadId, Uuid};
+use asyncagent_core::{JsonMap, RunId, ThreadId, TraceHeaders, Uuid};
 use axum::{
     body::to_bytes,
     extract::{FromRequest, FromRequestParts, Path, Request},
-    http::request::Parts,
+    http::{HeaderMap, request::Parts},
 };
 use serde::{Deserialize, Deserializer, de::DeserializeOwned};
 use serde_json::Value;
@@ -95,10 +95,10 @@ pub fn canonical<Id: From<Uuid> + for<'a> From<&'a str>>(id: &str) -> Id {
     Uuid::try_parse(id).ok().filter(|_| id.len() == 36).map_or_else(|| id.into(), Id::from)
 }
 
-pub fn require_uuid(id: &ThreadId) -> Result<()> {
-    Uuid::try_parse(id.as_str())
-        .map(drop)
-        .map_err(|_| Refusal::invalid("`thread_id` must be a UUID"))
+pub fn trace(headers: &HeaderMap) -> TraceHeaders {
+    TraceHeaders::pick(
+        headers.iter().filter_map(|(name, it)| Some((name.as_str(), it.to_str().ok()?))),
+    )
 }
 
 pub fn page_size(limit: Option<usize>, default: usize) -> Result<usize> {

@@ -1,6 +1,6 @@
 //! Who may call, and as whom.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use asyncagent_asgi_local::{User, open_files};
 use asyncagent_core::is_loopback;
@@ -12,7 +12,7 @@ use axum::{
     response::Response,
 };
 use constant_time_eq::constant_time_eq;
-use futures::future::BoxFuture;
+use futures::{StreamExt, future::BoxFuture};
 use http_body_util::BodyExt;
 use parking_lot::Mutex;
 use secrecy::{ExposeSecret, SecretString};
@@ -26,6 +26,9 @@ use crate::{
 };
 
 type Identify = dyn Fn(Parts) -> BoxFuture<'static, Result<User, String>> + Send + Sync;
+
+/// How long a feed may outlast its user's token.
+const ASK_AGAIN: Duration = Duration::from_secs(60);
 
 pub const NO_KEY: &str =
     "the API key is missing or wrong: send it as `x-api-key` or a bearer token";
@@ -46,21 +49,42 @@ pub async fn check(
     request: Request,
     next: Next,
 ) -> Result<Response> {
-    let ((guard, app), (mut parts, body)) = (&*state, request.into_parts());
+    let (guard, app) = &*state;
+    let (mut parts, body) = request.into_parts();
     let user = guard.admit(&parts).await?;
     let place = user
         .as_ref()
         .filter(|_| stays(parts.uri.path()))
         .map(|it| guard.place_for(it))
         .transpose()?;
+    let of_feed = (user.is_some() && is_a_feed(parts.uri.path())).then(|| parts.clone());
     let server = user.map_or_else(|| app.server.clone(), |user| app.server.as_user(user));
     parts.extensions.insert(App { server, settings: app.settings.clone() });
     let mut request = Request::from_parts(parts, body);
     let _room = guard.intake.read(&mut request).await?;
-    let response = next.run(request).await;
+    let mut response = next.run(request).await;
+    if let Some(request) = of_feed.filter(|_| response.status().is_success()) {
+        let barred = until_refused(state.clone(), request);
+        response =
+            response.map(|body| Body::from_stream(body.into_data_stream().take_until(barred)));
+    }
     let Some(place) = place else { return Ok(response) };
     // The closure owns the place, so that lasts as long as the body does.
     Ok(response.map(|body| Body::new(body.map_err(move |error| (&place, error).1))))
+}
+
+/// Whether a request follows runs that are yet to be made, and so has no end of its own.
+fn is_a_feed(path: &str) -> bool {
+    matches!(path.trim_end_matches('/').rsplit('/').next(), Some("changes" | "events"))
+}
+
+async fn until_refused(state: Arc<(Guard, App)>, request: Parts) {
+    loop {
+        tokio::time::sleep(ASK_AGAIN).await;
+        if state.0.admit(&request).await.is_err() {
+            return;
+        }
+    }
 }
 
 /// It goes outside the guard, since a browser's first question carries no key.
@@ -71,7 +95,7 @@ pub fn cors(origins: &[String]) -> CorsLayer {
             origins.iter().filter(|it| *it != "*").filter_map(|it| it.parse().ok()),
         ))
         .expose_headers(shown.map(header::HeaderName::from_static))
-        .max_age(std::time::Duration::from_secs(600))
+        .max_age(Duration::from_secs(600))
 }
 
 /// What a request has as `x-api-key`, and as a bearer token.

@@ -8,6 +8,7 @@ mod connections;
 mod error;
 mod extract;
 mod guard;
+mod ids;
 mod intake;
 #[cfg(feature = "jwt")]
 mod jwt;

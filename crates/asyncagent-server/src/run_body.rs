@@ -3,11 +3,11 @@
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use asyncagent_asgi_local::{
-    Answer, Listener, NewRun, Run, SUBGRAPHS, ServerError, Strategy, Webhook,
+    Answer, Listener, NewRun, Run, RunSettings, SUBGRAPHS, ServerError, Strategy, Webhook,
 };
 use asyncagent_core::{
-    AsyncSubAgent, JsonMap, Message, Question, Role, ThreadId, TraceHeaders, Uuid,
-    has_private_host, one_line, parse_http_url,
+    AsyncSubAgent, JsonMap, Message, Question, Role, ThreadId, Uuid, has_private_host, one_line,
+    parse_http_url,
 };
 use axum::http::HeaderMap;
 use serde::Deserialize;
@@ -16,7 +16,8 @@ use serde_json::Value;
 use crate::{
     api::App,
     error::{Refusal, Result},
-    extract::{canonical, or_default, refuse_options, require_uuid},
+    extract::{Ids, canonical, or_default, refuse_options, trace},
+    ids,
     routes::assistants,
     stream::Modes,
     wire::message_id,
@@ -52,6 +53,8 @@ pub struct RunBody {
     max_tasks: Option<usize>,
     #[serde(default, deserialize_with = "or_default")]
     keep_settings: bool,
+    #[serde(default, deserialize_with = "or_default")]
+    keep_question: bool,
     #[serde(default, deserialize_with = "or_default")]
     retry: bool,
     #[serde(flatten)]
@@ -105,15 +108,24 @@ pub enum Presence {
 impl RunBody {
     pub async fn create(
         mut self,
-        api: &App,
-        thread: Option<ThreadId>,
+        app: &App,
+        path: &Ids,
         headers: &HeaderMap,
         presence: Presence,
     ) -> Result<Created> {
         let attended = matches!(presence, Presence::Waiting | Presence::Streaming);
+        let thread = path.has_thread().then(|| path.thread());
         let open_dialect = thread.is_none() && self.assistant_id.is_none();
         let named = thread.or_else(|| self.thread_id.as_deref().map(canonical));
-        let key = headers.get("idempotency-key").map(|key| id_for_key(api, key.as_bytes()));
+        let key = match headers.get("idempotency-key") {
+            Some(key) => Some(ids::for_idempotency_key(app, key.as_bytes()).await?),
+            None => None,
+        };
+        if self.run_id.as_ref().is_some_and(ids::is_for_a_key) {
+            return Err(Refusal::invalid(
+                "`run_id` has a form that only the server gives: choose another",
+            ));
+        }
         self.run_id = self.run_id.or(key);
         let temporary = match self.on_completion {
             Some(OnCompletion::Delete) if !attended || named.is_some() => {
@@ -128,28 +140,28 @@ impl RunBody {
         let creates = named.is_none() || self.if_not_exists == Some(IfNotExists::Create);
         let thread_id =
             named.unwrap_or_else(|| self.run_id.map_or_else(ThreadId::generate, ThreadId::from));
-        if creates && let Err(refusal) = require_uuid(&thread_id) {
-            api.server.thread(&thread_id).await.map_err(|_| refusal)?;
+        if creates && key.is_none_or(|key| thread_id != ThreadId::from(key)) {
+            ids::require_choosable(app, &thread_id).await?;
         }
 
-        let mut run = self.into_run(api, &thread_id, open_dialect, creates).await?;
+        let mut run = self.into_run(app, &thread_id, open_dialect, creates).await?;
         run.settings.attended = presence != Presence::Nobody;
-        run.settings.trace = TraceHeaders::pick(
-            headers.iter().filter_map(|(name, value)| Some((name.as_str(), value.to_str().ok()?))),
-        );
-        drop_stored_messages(api, &thread_id, &mut run).await?;
-        let listener = (attended && api.server.keeps_own_state(&run.graph_id)).then(|| {
-            let asked =
-                if presence == Presence::Streaming { &run.settings.stream_modes[..] } else { &[] };
-            api.server.listen(&thread_id, Modes::or_usual(asked))
-        });
-        let run = api.server.create_run(&thread_id, run).await?;
+        run.settings.trace = trace(headers);
+        drop_stored_messages(app, &thread_id, &mut run).await?;
+        let listener =
+            (attended && app.server.keeps_own_state(&run.graph_id)).then(|| match presence {
+                Presence::Streaming => {
+                    app.server.listen(&thread_id, Modes::or_usual(&run.settings.stream_modes))
+                }
+                _ => app.server.listen_for_last_states(&thread_id),
+            });
+        let run = app.server.create_run(&thread_id, run).await?;
         Ok(Created { run, open_dialect, cancel_on_disconnect, temporary, listener })
     }
 
     async fn into_run(
         mut self,
-        api: &App,
+        app: &App,
         thread_id: &ThreadId,
         open_dialect: bool,
         creates: bool,
@@ -163,32 +175,26 @@ impl RunBody {
             "feedback_keys",
         ];
         refuse_options(&self.rest, "", &options)?;
-        let graph_id = match self.assistant_id.or(self.agent_id) {
-            Some(id) => assistants::graph_for(api, id).await?,
-            None if open_dialect && let [only] = &api.server.graph_ids()[..] => only.clone(),
+        let graph_id = match self.assistant_id.take().or(self.agent_id.take()) {
+            Some(id) => assistants::graph_for(app, id).await?,
+            None if open_dialect && let [only] = &app.server.graph_ids()[..] => only.clone(),
             None => return Err(Refusal::invalid("`assistant_id` (or `agent_id`) is required")),
         };
 
-        let takes_anything = api.server.keeps_own_state(&graph_id) && self.messages.is_none();
+        let takes_anything = app.server.keeps_own_state(&graph_id) && self.messages.is_none();
         let input = match self.input.take() {
             Some(input) if takes_anything => vec![whole(&input)],
             input => messages(self.messages.take(), input)?,
         };
         let mut run = NewRun::new(graph_id, input);
         run.is_retry = self.retry;
-        if let Some(mut command) = self.command {
+        if let Some(mut command) = self.command.take() {
             refuse_options(&command, "command.", &["update", "goto"])?;
             run.answer = command.remove("resume").filter(|resume| !resume.is_null()).map(answer);
         }
-        // With no input, LangGraph goes on from where it was.
-        if takes_anything && run.messages.is_empty() && run.answer.is_none() {
-            match api.server.thread(thread_id).await?.question().filter(|it| it.is_pause()) {
-                Some(pause) => {
-                    run.answer =
-                        Some(Answer { question_id: Some(pause.id.clone()), value: true.into() })
-                }
-                None => run.is_retry = true,
-            }
+        let names_a_question = run.answer.as_ref().is_some_and(|it| it.question_id.is_some());
+        if takes_anything && run.messages.is_empty() && !names_a_question {
+            go_on(&mut run, app.server.thread(thread_id).await?.question())?;
         }
         let given = [!run.messages.is_empty(), run.answer.is_some(), run.is_retry];
         if given.iter().filter(|given| **given).count() != 1 {
@@ -197,17 +203,24 @@ impl RunBody {
             ));
         }
 
+        self.fill(&mut run.settings, app)?;
+        (run.id, run.max_tasks) = (self.run_id.map(Into::into), self.max_tasks);
+        (run.keeps_settings, run.keeps_question) = (self.keep_settings, self.keep_question);
+        run.new_thread = creates.then(|| self.thread_metadata.unwrap_or_default());
+        Ok(run)
+    }
+
+    fn fill(&mut self, settings: &mut RunSettings, app: &App) -> Result<()> {
         let mut nested = |name| match self.config.remove(name) {
             Some(Value::Object(fields)) => fields,
             _ => JsonMap::new(),
         };
         let (mut context, mut metadata) = (nested("configurable"), nested("metadata"));
         refuse_options(&context, "config.configurable.", &["checkpoint_id"])?;
-        context.extend(self.context);
-        metadata.extend(self.metadata);
-        let settings = &mut run.settings;
-        (settings.context, settings.metadata, settings.strategy) =
-            (Arc::new(context), metadata, self.multitask_strategy);
+        context.append(&mut self.context);
+        metadata.append(&mut self.metadata);
+        (settings.context, settings.metadata) = (Arc::new(context), metadata);
+        settings.strategy = self.multitask_strategy;
         settings.stream_modes = Modes::names(&self.stream_mode)?;
         if self.stream_subgraphs {
             settings.stream_modes =
@@ -220,22 +233,26 @@ impl RunBody {
                 ))
             })?;
         (settings.recursion_limit, settings.tags) = (recursion_limit.map(Into::into), tags);
-        settings.webhook = self.webhook.map(|url| webhook(api, url)).transpose()?;
+        settings.webhook = self.webhook.take().map(|url| webhook(app, url)).transpose()?;
         settings.timeout = self.timeout_seconds.map(timeout).transpose()?;
-        (run.id, run.max_tasks) = (self.run_id.map(Into::into), self.max_tasks);
-        run.keeps_settings = self.keep_settings;
-        run.new_thread = creates.then(|| self.thread_metadata.unwrap_or_default());
-        Ok(run)
+        Ok(())
     }
 }
 
-/// Two users may choose the same key.
-pub fn id_for_key(api: &App, key: &[u8]) -> Uuid {
-    let space = api
-        .server
-        .user()
-        .map_or(Uuid::NAMESPACE_OID, |user| Uuid::new_v5(&Uuid::nil(), user.name().as_bytes()));
-    Uuid::new_v5(&space, key)
+/// With no input, LangGraph goes on from where it was. Any answer passes a breakpoint.
+fn go_on(run: &mut NewRun, open: Option<&Question>) -> Result<()> {
+    match open {
+        Some(pause) if pause.is_pause() => {
+            run.answer = Some(Answer { question_id: Some(pause.id.clone()), value: true.into() });
+        }
+        Some(_) if run.answer.is_none() => {
+            return Err(Refusal::invalid(
+                "the graph waits at an interrupt: give `command.resume`, or new `input`",
+            ));
+        }
+        _ => run.is_retry |= run.answer.is_none(),
+    }
+    Ok(())
 }
 
 #[derive(Deserialize)]
@@ -296,15 +313,15 @@ fn answer(resume: Value) -> Answer {
     }
 }
 
-pub fn webhook(api: &App, url: String) -> Result<Webhook> {
+pub fn webhook(app: &App, url: String) -> Result<Webhook> {
     let parsed = parse_http_url(&url)
         .map_err(|problem| Refusal::invalid(format!("`webhook`: {problem}")))?;
-    if has_private_host(&parsed) && !api.settings.private_webhooks {
+    if has_private_host(&parsed) && !app.settings.private_webhooks {
         return Err(Refusal::invalid(
             "`webhook` leads to a private or loopback address, and `allow_private_webhooks` is off",
         ));
     }
-    Ok(Webhook { url, allow_private: api.settings.private_webhooks })
+    Ok(Webhook { url, allow_private: app.settings.private_webhooks })
 }
 
 fn timeout(seconds: f64) -> Result<Duration> {
@@ -316,11 +333,11 @@ fn timeout(seconds: f64) -> Result<Duration> {
 }
 
 /// Some clients send the whole conversation each time. A message's id tells what is new.
-async fn drop_stored_messages(api: &App, thread_id: &ThreadId, run: &mut NewRun) -> Result<()> {
+async fn drop_stored_messages(app: &App, thread_id: &ThreadId, run: &mut NewRun) -> Result<()> {
     if run.messages.iter().all(|message| message.id.is_none()) {
         return Ok(());
     }
-    let thread = match api.server.thread(thread_id).await {
+    let thread = match app.server.thread(thread_id).await {
         Err(ServerError::NoThread(_)) => return Ok(()),
         thread => thread?,
     };
@@ -330,7 +347,7 @@ async fn drop_stored_messages(api: &App, thread_id: &ThreadId, run: &mut NewRun)
         .as_ref()
         .and_then(|current| current.messages.as_ref())
         .filter(|_| rolls_back);
-    let stored = api
+    let stored = app
         .server
         .messages(thread_id, 0..doomed.map_or(thread.message_count, |messages| messages.start))
         .await?;

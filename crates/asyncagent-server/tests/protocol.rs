@@ -58,7 +58,11 @@ async fn what_is_refused_is_named() {
     for (request, status, words) in [
         (run_with(json!({"interrupt_before": ["x"]})), 422, "`interrupt_before`"),
         (run_with(json!({"after_seconds": 5})), 422, "`after_seconds`"),
-        (run_with(json!({"stream_mode": ["debug"]})), 422, "`stream_mode: debug`"),
+        (
+            run_with(json!({"stream_mode": ["debug"]})),
+            422,
+            "`stream_mode: debug` is not supported: use values",
+        ),
         (run_with(json!({"command": {"goto": "x"}})), 422, "`command.goto`"),
         (run_with(json!({"retry": true})), 422, "`retry`"),
         (run_with(json!({"input": {"messages": [{"content": "x"}]}})), 422, "`role`"),

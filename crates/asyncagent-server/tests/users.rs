@@ -1,12 +1,20 @@
 //! Two users on one server.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeSet,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use asyncagent_asgi_local::{GraphError, NewRun, RunContext, Server, Step, ThreadQuery};
-use asyncagent_core::{Message, Uuid};
+use asyncagent_core::{Client, ClientError, Message, RunRequest, TaskRef, ThreadId, Uuid};
 use asyncagent_server::{Accounts, Api, User};
 use reqwest::Method;
 use serde_json::{Value, json};
+use tower_service::Service;
 
 async fn work(run: RunContext) -> Result<Step, GraphError> {
     let text = run.text();
@@ -288,4 +296,107 @@ async fn a_flood_delays_another_user_by_one_run() {
     gate.add_permits(2);
     let first = [order.recv().await, order.recv().await, order.recv().await];
     assert!(first.contains(&Some("bob".into())), "{first:?}");
+}
+
+#[tokio::test]
+async fn nobody_can_take_the_id_that_anothers_key_leads_to() {
+    let (site, twin) = (Site::start().await, Site::start().await);
+    let keyed = async |site: &Site, user: &str, key: &str| -> Value {
+        let body = json!({"assistant_id": "work", "input": {"messages": ["SECRET"]}});
+        let request =
+            site.request(user, Method::POST, "/runs", &body).header("idempotency-key", key);
+        request.send().await.unwrap().json::<Value>().await.unwrap()["thread_id"].take()
+    };
+    let of_format_1 = |key: &str| Uuid::new_v5(&Uuid::NAMESPACE_OID, key.as_bytes());
+    site.post(
+        "bob",
+        "/runs",
+        json!({"assistant_id": "work", "input": "mine", "run_id": of_format_1("daily")}),
+    )
+    .await;
+    for user in ["alice", "operator"] {
+        let id = keyed(&twin, user, "daily").await;
+        for (path, body) in [
+            ("/threads", json!({"thread_id": id})),
+            ("/runs", json!({"assistant_id": "work", "input": "mine", "run_id": id})),
+            (
+                "/runs",
+                json!({"assistant_id": "work", "input": "mine", "thread_id": id, "if_not_exists": "create"}),
+            ),
+        ] {
+            assert_eq!(site.send("bob", Method::POST, path, &body).await.0, 422, "{body}");
+        }
+        assert_eq!(keyed(&site, user, "daily").await, id);
+        site.post(user, "/threads", json!({"thread_id": id, "if_exists": "do_nothing"})).await;
+    }
+    assert!(!site.post("bob", "/threads/search", json!({})).await.to_string().contains("SECRET"));
+
+    let body = json!({"assistant_id": "work", "input": "old", "run_id": of_format_1("old")});
+    assert_eq!(
+        site.post("operator", "/runs", body).await["thread_id"],
+        keyed(&site, "operator", "old").await
+    );
+}
+
+#[tokio::test]
+async fn a_supervisors_follow_up_never_lands_on_a_thread_that_took_its_tasks_id() {
+    let site = Site::start().await;
+    let [thread, run] = site.launch("alice", "hers", json!({})).await;
+    let (client, task) = (site.server.client(), TaskRef::new(thread.as_str(), run.as_str()));
+    let follow_up = || RunRequest::new("work", vec![Message::human("SECRET")]);
+    let next = client.update(&task, follow_up()).await.unwrap();
+    let next = site.server.run(&task.thread_id, &next).await.unwrap();
+    assert_eq!(next.settings.context["user_id"], "alice");
+
+    site.server.delete_thread(&task.thread_id).await.unwrap();
+    site.post("bob", "/threads", json!({"thread_id": thread})).await;
+    assert!(matches!(client.update(&task, follow_up()).await, Err(ClientError::NotFound(_))));
+}
+
+#[tokio::test]
+async fn a_listener_changes_nothing_for_another_users_run() {
+    let site = Site::start().await;
+    site.server.register("wants", async |run: RunContext| {
+        Ok::<_, GraphError>(Step::from(run.narrator().wanted().join(" ")))
+    });
+    let thread = ThreadId::generate();
+    let [alice, bob] = ["alice", "bob"].map(|name| site.server.as_user(User::new(name).unwrap()));
+    let _listening =
+        [alice.listen(&thread, vec!["hers".into()]), bob.listen(&thread, vec!["his".into()])];
+    let body = json!({"assistant_id": "wants", "input": "?", "if_not_exists": "create"});
+    let values = site.post("alice", &format!("/threads/{thread}/runs/wait"), body).await;
+    assert_eq!(values["messages"][1]["content"], "hers");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_feed_ends_once_its_user_is_refused() {
+    let (server, is_welcome) = (Server::start().await, Arc::new(AtomicBool::new(true)));
+    let asked = is_welcome.clone();
+    let identify =
+        move |_| std::future::ready(User::new(if asked.load(Relaxed) { "alice" } else { "" }));
+    let request = axum::http::Request::get("/tasks/changes").body(String::new()).unwrap();
+    let feed = Api::new(server).with_users(identify).router().call(request).await.unwrap();
+    assert_eq!(feed.status(), 200);
+    let mut whole = std::pin::pin!(axum::body::to_bytes(feed.into_body(), usize::MAX));
+    assert!(tokio::time::timeout(Duration::from_secs(600), &mut whole).await.is_err());
+    is_welcome.store(false, Relaxed);
+    assert!(tokio::time::timeout(Duration::from_secs(61), whole).await.is_ok());
+}
+
+#[tokio::test]
+async fn a_repeat_finds_its_run_though_the_queue_is_full() {
+    let server = Server::builder().max_concurrent(1).max_queued(1).start().await.unwrap();
+    server.register("parked", async |_: RunContext| {
+        std::future::pending::<Result<Step, GraphError>>().await
+    });
+    let create = async |name: &str| {
+        let mut run = NewRun::new("parked", [Message::human("Wait.")]);
+        (run.id, run.new_thread) = (Some(name.into()), Some(Default::default()));
+        server.create_run(&name.into(), run).await
+    };
+    for name in ["running", "queued"] {
+        create(name).await.unwrap();
+    }
+    assert!(create("more").await.unwrap_err().to_string().contains("max_queued"));
+    assert_eq!(create("queued").await.unwrap().id.as_str(), "queued");
 }

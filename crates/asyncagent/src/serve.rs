@@ -27,7 +27,7 @@ pub struct Options {
 
 #[derive(clap::Args)]
 pub struct Listen {
-    /// Any address but loopback needs the variable ASYNCAGENT_API_KEY.
+    /// Any address but loopback needs the variable ASYNCAGENT_API_KEY, or users.
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:2024")]
     listen: String,
 }
@@ -82,9 +82,8 @@ fn can_be_sent(key: &str) -> bool {
 
 fn accounts(config: &Config) -> Result<Option<Accounts>> {
     let (mut accounts, mut taken) = (Accounts::default(), Vec::from_iter(variable(KEY_VARIABLE)));
-    for (name, key) in &config.server.keys {
-        let (mistake, key) =
-            (|problem| config.mistake(&["server", "keys", name], problem), key.trim().to_owned());
+    for (name, key) in config.user_keys()? {
+        let (mistake, key) = (|problem| config.mistake(&["server", "keys", name], problem), key);
         if !can_be_sent(&key) {
             return Err(mistake(format!("the key of `{name}` can't be empty, and {UNSENDABLE}")));
         }
@@ -102,7 +101,8 @@ fn accounts(config: &Config) -> Result<Option<Accounts>> {
             jwt.map_err(|problem| config.mistake(&["server", "jwt", "jwks_url"], problem))?,
         );
     }
-    Ok((!config.server.keys.is_empty() || config.server.jwt.is_some()).then_some(accounts))
+    // A table whose last user was taken out lets nobody in.
+    Ok((config.server.keys.is_some() || config.server.jwt.is_some()).then_some(accounts))
 }
 
 pub async fn run(Options { listen, source }: Options) -> Result<()> {

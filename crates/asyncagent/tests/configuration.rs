@@ -67,7 +67,7 @@ async fn a_mistake_names_the_file_the_line_and_the_fix() {
             "UNSET is not set",
         ),
         ("[agents.a]\necho = { delay = 'soon' }".into(), 2, "a duration"),
-        ("[subagents.s]\ndescription = 'd'".into(), 1, "needs the key `graph_id`"),
+        ("[subagents.s]\ndescription = 'd'".into(), 1, "`graph_id`: it is missing"),
         (SUBAGENT.replace("'echo'", "'ecko'"), 3, "or use one of: echo"),
         (format!("{SUBAGENT}url = 'example.com'"), 4, "isn't a URL"),
         (format!("{SUBAGENT}mode = 'forked'"), 4, "Did you mean `fork`?"),

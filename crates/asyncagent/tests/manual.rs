@@ -10,9 +10,11 @@ use serde_json::Value;
 
 fn examples(language: &str) -> Vec<String> {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
-    let pages = fs::read_dir(root.join("docs")).unwrap().map(|entry| entry.unwrap().path());
-    let pages =
-        pages.filter(|path| path.extension().unwrap() == "md").chain([root.join("README.md")]);
+    let folders = ["docs", "docs/guides"].map(|folder| fs::read_dir(root.join(folder)).unwrap());
+    let pages = folders.into_iter().flatten().map(|entry| entry.unwrap().path());
+    let pages = pages
+        .filter(|path| path.extension().is_some_and(|it| it == "md"))
+        .chain([root.join("README.md")]);
     let manual: String = pages.map(|path| fs::read_to_string(path).unwrap()).collect();
     let fenced =
         manual.split(&format!("```{language}\n")).skip(1).map(String::from).collect::<Vec<_>>();
@@ -79,5 +81,56 @@ async fn the_python_runs() {
         let project = Project::empty();
         let ran = finish(&mut project.program(&python, &["-"]), &example).await;
         assert!(ran.ok, "{}", ran.err);
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs LangGraph: cargo xtask test"]
+async fn the_langgraph_guide_works() {
+    let (project, python) = (Project::empty(), std::env::var("INTEROP_PYTHON").unwrap());
+    for label in
+        ["python agent.py", "json langgraph.json", "python client.py", "toml asyncagent.toml"]
+    {
+        fs::write(project.path(label.split(' ').nth(1).unwrap()), guide("langgraph", label))
+            .unwrap();
+    }
+    for config in ["langgraph.json", "asyncagent.toml"] {
+        let mut serve = project.command(&["serve", "--listen", "127.0.0.1:0", "--config", config]);
+        serve.env("VIRTUAL_ENV", python.trim_end_matches("/bin/python")).env("OPENAI_API_KEY", "x");
+        let served = Served::start(&mut serve).await;
+        let client = guide("langgraph", "python client.py")
+            .replace("http://127.0.0.1:2024", &served.api.url);
+        let ran = finish(&mut project.program(&python, &["-"]), &client).await;
+        assert!(ran.ok, "{}", ran.err);
+    }
+}
+
+#[test]
+fn each_link_leads_to_a_page_and_a_heading() {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
+    let folders =
+        ["", "docs", "docs/guides"].map(|folder| fs::read_dir(root.join(folder)).unwrap());
+    let pages = folders.into_iter().flatten().map(|entry| entry.unwrap().path());
+    for page in pages.filter(|path| path.extension().is_some_and(|it| it == "md")) {
+        let text = fs::read_to_string(&page).unwrap();
+        let links = text.split("](").skip(1).filter_map(|rest| Some(rest.split_once(')')?.0));
+        for link in links.filter(|link| !link.contains("://")) {
+            let (file, anchor) = link.split_once('#').unwrap_or((link, ""));
+            let target =
+                fs::read(if file.is_empty() { page.clone() } else { page.with_file_name(file) });
+            let target =
+                String::from_utf8_lossy(&target.unwrap_or_else(|_| panic!("{page:?}: {link}")))
+                    .to_lowercase();
+            let slug = |line: &str| {
+                line.replace(|c: char| !c.is_alphanumeric() && !" -_".contains(c), "")
+                    .trim()
+                    .replace(' ', "-")
+            };
+            let mut headings = target.lines().filter(|line| line.starts_with('#'));
+            assert!(
+                anchor.is_empty() || headings.any(|line| slug(line) == anchor),
+                "{page:?}: {link}"
+            );
+        }
     }
 }

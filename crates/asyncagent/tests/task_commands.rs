@@ -4,7 +4,7 @@ mod common;
 
 use asyncagent_asgi_local::{Server, store::conformance::behave};
 use common::*;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 async fn script(url: &str) {
     let project = Project::empty();
@@ -102,4 +102,33 @@ async fn on_aegra() {
 #[tokio::test]
 async fn completions_know_the_commands() {
     assert_says(&Project::empty().run(&["completions", "bash"], "").await.out, "follow");
+}
+
+#[tokio::test]
+async fn a_supervisor_that_is_a_task_ends_and_stops_with_its_own_tasks() {
+    let (_model, model) = parrot_model().await;
+    let project = Project::new(format!(
+        "[agents.boss]\n{model}\nsubagents = ['quick', 'slow']\n[limits]\nmax_depth = 1\n\
+         [agents.quick]\necho = {{ delay = '300ms' }}\n[agents.slow]\necho = {{ delay = '1h' }}\n\
+         [subagents.quick]\ndescription = 'd'\ngraph_id = 'quick'\n\
+         [subagents.slow]\ndescription = 'd'\ngraph_id = 'slow'"
+    ));
+    let served = project.serve().await;
+    let task = async |args: &[&str]| {
+        project.run(&[&["task", "--url", &served.api.url], args].concat(), "").await.out
+    };
+    let order = |name| {
+        format!("call start_async_task {}", json!({"description": "Tides.", "subagent_type": name}))
+    };
+    assert_says(
+        &task(&["start", "boss", &order("quick"), "--wait"]).await,
+        "<result>Tides.</result>",
+    );
+
+    let id = task(&["start", "boss", &order("slow")]).await;
+    let busy =
+        async || served.api.try_post("/threads/count", &json!({"status": "busy"})).await.unwrap();
+    eventually(async || (busy().await == 2).then_some(())).await;
+    task(&["cancel", id.trim()]).await;
+    eventually(async || (busy().await == 0).then_some(())).await;
 }

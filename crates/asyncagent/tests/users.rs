@@ -118,3 +118,18 @@ async fn a_key_that_could_never_work_is_refused_at_start_up() {
         assert_says(&finish(serve.env("ASYNCAGENT_API_KEY", operators), "").await.err, words);
     }
 }
+
+#[tokio::test]
+async fn a_table_with_no_keys_lets_nobody_in_and_the_command_says_why() {
+    let project = Project::new("[agents.e]\necho = {}\n[server.keys]");
+    let served = project.serve().await;
+    let listed = project.run(&["task", "list", "--url", &served.api.url], "").await;
+    assert_says(&listed.err, "the API key is missing or wrong");
+}
+
+#[tokio::test]
+async fn only_serve_needs_the_variables_of_users_keys() {
+    let project = Project::new("[agents.supervisor]\necho = {}\n[server.keys]\na = '${UNSET_KEY}'");
+    assert_says(&project.run(&["chat"], "Hello\n").await.out, "Hello");
+    assert_says(&project.run(&["serve"], "").await.err, ":4: the variable UNSET_KEY is not set");
+}

@@ -17,7 +17,7 @@ fn seconds(from: Timestamp, to: Timestamp) -> f64 {
 
 /// A task's id is its thread's. Other threads have none.
 fn task_id(thread: Option<&Thread>) -> Option<&str> {
-    thread.filter(|thread| thread.parent().is_some()).map(|thread| thread.id.as_str())
+    thread.filter(|thread| thread.is_task()).map(|thread| thread.id.as_str())
 }
 
 pub fn started(thread: &Thread, run: &Run) {

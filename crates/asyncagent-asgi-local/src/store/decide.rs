@@ -93,12 +93,10 @@ fn decide_for(
                 return unchanged(Some(run));
             }
         }
-        Op::Cancel { .. } if !thread.is_live() => {
-            match thread.has_children && thread.parent().is_some() {
-                true => edit.leave(Orphans::All),
-                false => return unchanged(None),
-            }
-        }
+        Op::Cancel { .. } if !thread.is_live() => match thread.has_children && thread.is_task() {
+            true => edit.leave(Orphans::All),
+            false => return unchanged(None),
+        },
         Op::Cancel { rollback: true, .. } => edit.roll_back(),
         Op::Cancel { draft, .. } => {
             edit.keep_draft(draft);

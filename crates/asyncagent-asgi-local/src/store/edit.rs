@@ -48,7 +48,7 @@ impl Edit {
     pub fn done(mut self) -> Change {
         if let Some(origin) = self.cut_short.take().filter(|_| self.thread.has_children) {
             // A conversation at the top outlives its runs, and so does a task that is given another.
-            let is_over = self.thread.parent().is_some() && self.thread.current.is_none();
+            let is_over = self.thread.is_task() && self.thread.current.is_none();
             self.leave(if is_over { Orphans::All } else { Orphans::Of(origin) });
         }
         self.thread.updated_at = self.now.max(self.thread.updated_at);
@@ -111,13 +111,57 @@ impl Edit {
         fresh_id: RunId,
         worker: Option<Owner>,
     ) -> Result<(), ServerError> {
-        let mut run = Run {
-            id: new.id.unwrap_or(fresh_id),
+        let goes_on =
+            new.answer.is_some() || new.is_retry || new.settings.strategy == Strategy::Steer;
+        let mut run = self.pending_run(new.id.unwrap_or(fresh_id), new.graph_id, new.settings);
+        self.complete_settings(&mut run, new.keeps_settings || goes_on, user);
+        if let Some(answer) = new.answer {
+            self.answer(&mut run, answer)?;
+        } else if new.is_retry {
+            self.retry(&mut run)?;
+        } else if self.thread.question().is_some() {
+            if new.keeps_question {
+                return Err(ServerError::OpenQuestion);
+            }
+            self.cut(self.thread.last.clone());
+        }
+        self.make_room(run.settings.strategy, &new.messages)?;
+
+        let Thread { queue, current, last, .. } = &mut self.thread;
+        let before = queue.last_mut().map(|(run, _)| run).or(current.as_mut()).or(last.as_mut());
+        // What follows it may have been cancelled in the queue, and keeps its place.
+        if let Some(before) = before.filter(|before| before.next_run.is_none()) {
+            let linked = Arc::make_mut(before);
+            (linked.next_run, linked.answered) = (Some(run.id.clone()), run.is_answer());
+            let before = before.clone();
+            self.record(&before);
+        }
+        self.thread.run_count += 1;
+        let (run_id, is_answer) = (run.id.clone(), run.is_answer());
+        if self.thread.current.is_some() {
+            let run = Arc::new(run);
+            self.record(&run);
+            self.thread.queue.push((run, new.messages.into()));
+        } else {
+            self.give_turn(run, new.messages);
+            match (self.held, worker) {
+                (Some(paused), _) if self.is_paused && is_answer => self.start(paused),
+                (None, Some(worker)) => self.claim(worker),
+                _ => {}
+            }
+        }
+        self.change.subject = self.thread.run(&run_id).cloned();
+        Ok(())
+    }
+
+    fn pending_run(&self, id: RunId, graph_id: Arc<str>, settings: RunSettings) -> Run {
+        Run {
+            id,
             thread_id: self.thread.id.clone(),
             number: self.thread.run_count,
-            graph_id: new.graph_id,
+            graph_id,
             status: Status::Pending,
-            settings: Arc::new(new.settings),
+            settings: Arc::new(settings),
             created_at: self.now,
             started_at: None,
             updated_at: self.now,
@@ -142,11 +186,14 @@ impl Edit {
             sequel: Sequel::default(),
             notes: 0..0,
             work: Work::default(),
-        };
+        }
+    }
+
+    /// Adds what its user fixes and, if it `keeps` them, those of the run before.
+    fn complete_settings(&self, run: &mut Run, keeps: bool, user: Option<&User>) {
         let newest = self.thread.queue.last().map(|(run, _)| run).or(self.thread.latest());
-        let goes_on =
-            new.answer.is_some() || new.is_retry || run.settings.strategy == Strategy::Steer;
-        if let Some(before) = newest.filter(|_| new.keeps_settings || goes_on) {
+
+        if let Some(before) = newest.filter(|_| keeps) {
             keep_settings(Arc::make_mut(&mut run.settings), &before.settings);
         }
         if let Some(user) = user.filter(|user| !user.context.is_empty()) {
@@ -160,14 +207,10 @@ impl Edit {
         if let Some(before) = newest.filter(|before| before.settings == run.settings) {
             run.settings = before.settings.clone();
         }
-        if let Some(answer) = new.answer {
-            self.answer(&mut run, answer)?;
-        } else if new.is_retry {
-            self.retry(&mut run)?;
-        } else if self.thread.question().is_some() {
-            self.cut(self.thread.last.clone());
-        }
-        match run.settings.strategy {
+    }
+
+    fn make_room(&mut self, strategy: Strategy, input: &[Message]) -> Result<(), ServerError> {
+        match strategy {
             Strategy::Reject if self.thread.current.is_some() => return Err(ServerError::Busy),
             Strategy::Enqueue | Strategy::Steer if self.thread.queue.len() >= MAX_QUEUE => {
                 return Err(ServerError::Limit {
@@ -176,8 +219,7 @@ impl Edit {
                 });
             }
             Strategy::Enqueue | Strategy::Steer
-                if !self.thread.queue.is_empty()
-                    && self.queued_bytes(&new.messages) > MAX_QUEUE_BYTES =>
+                if !self.thread.queue.is_empty() && self.queued_bytes(input) > MAX_QUEUE_BYTES =>
             {
                 return Err(ServerError::Limit {
                     name: "bytes queued on one thread",
@@ -188,33 +230,6 @@ impl Edit {
             Strategy::Interrupt => self.interrupt(),
             Strategy::Rollback => self.roll_back(),
         }
-
-        let Thread { queue, current, last, .. } = &mut self.thread;
-        if let Some(before) =
-            queue.last_mut().map(|(run, _)| run).or(current.as_mut()).or(last.as_mut())
-// What follows it may have been cancelled in the queue, and keeps its place.
-&& before.next_run.is_none()
-        {
-            let linked = Arc::make_mut(before);
-            (linked.next_run, linked.answered) = (Some(run.id.clone()), run.is_answer());
-            let before = before.clone();
-            self.record(&before);
-        }
-        self.thread.run_count += 1;
-        let (run_id, is_answer) = (run.id.clone(), run.is_answer());
-        if self.thread.current.is_some() {
-            let run = Arc::new(run);
-            self.record(&run);
-            self.thread.queue.push((run, new.messages.into()));
-        } else {
-            self.give_turn(run, new.messages);
-            match (self.held, worker) {
-                (Some(paused), _) if self.is_paused && is_answer => self.start(paused),
-                (None, Some(worker)) => self.claim(worker),
-                _ => {}
-            }
-        }
-        self.change.subject = self.thread.run(&run_id).cloned();
         Ok(())
     }
 
@@ -500,7 +515,7 @@ impl Edit {
         }
         match self.thread.question().filter(|_| self.thread.has_open_calls()).cloned() {
             Some(asked) => self.thread.open_calls.close_for(&mut self.change.messages, &asked),
-            None => self.append([Message::system(DROPPED)]),
+            None => self.append([Unanswered::Dropped.mark(Message::system(DROPPED))]),
         }
     }
 

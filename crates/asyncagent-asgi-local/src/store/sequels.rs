@@ -24,6 +24,11 @@ impl Edit {
             |open: &&Question| answer.question_id.as_ref().is_none_or(|id| open.is_named(id));
         let asker = self.thread.latest().cloned().ok_or(ServerError::NoQuestion)?;
         let question = asker.open_question().filter(meant).ok_or(ServerError::NoQuestion)?;
+        if answer.question_id.is_none() && question.finds_unclear(&answer.value) {
+            return Err(ServerError::BadAnswer(
+                "several interrupts are open: give each answer under its id".into(),
+            ));
+        }
         let value = match answer.question_id.filter(|id| *id != question.id) {
             Some(part) => json!({part: answer.value}),
             None => answer.value,

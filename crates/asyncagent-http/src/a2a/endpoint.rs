@@ -21,6 +21,14 @@ use crate::{
 /// How long an agent may take to say anything to a message, since some reply only at the end.
 const PATIENCE: Duration = Duration::from_secs(24 * 3600);
 
+const INVALID: &str = "the agent found the request invalid";
+
+/// Whether a message was turned away, before any work, for the context that it names.
+pub fn refuses_context(error: &ClientError) -> bool {
+    let names_it = |why: &str| why.to_lowercase().replace(['_', ' '], "").contains("contextid");
+    matches!(error, ClientError::Refused(why) if why.strip_prefix(INVALID).is_some_and(names_it))
+}
+
 pub struct Endpoint {
     quick: Transport,
     patient: Transport,
@@ -137,6 +145,14 @@ impl Endpoint {
         match reply.get_mut("result") {
             _ if error["code"] == error_code::TASK_NOT_FOUND => {
                 Err(ClientError::NotFound(format!("task {id}")).into())
+            }
+            // It may have failed after it began the work.
+            _ if error["code"] == error_code::INTERNAL_ERROR => Err(Fault::new(
+                ClientError::Refused(format!("the agent failed: {message:.500}")),
+                true,
+            )),
+            _ if error["code"] == error_code::INVALID_PARAMS => {
+                Err(ClientError::Refused(format!("{INVALID}: {message:.500}")).into())
             }
             _ if !error.is_null() => {
                 Err(ClientError::Refused(format!("the agent refused: {message:.500}")).into())

@@ -19,7 +19,7 @@ use asyncagent_core::{
     },
     async_trait,
 };
-use endpoint::Endpoint;
+use endpoint::{Endpoint, refuses_context};
 use futures::{StreamExt, stream::BoxStream};
 use parking_lot::Mutex;
 use runs::Handle;
@@ -140,9 +140,7 @@ impl A2a {
             let mut outcome = this.exchange(&thread, &message).await;
             // An agent may insist on naming a new context itself.
             let is_new = message.task_id.is_none() && message.reference_task_ids.is_none();
-            if is_new
-                && matches!(&outcome, Err(ClientError::Refused(why)) if why.to_lowercase().replace(['_', ' '], "").contains("contextid"))
-            {
+            if is_new && outcome.as_ref().is_err_and(refuses_context) {
                 message.context_id = None;
                 outcome = this.exchange(&thread, &message).await;
             }
@@ -157,7 +155,9 @@ impl A2a {
             return handle.clone().map(Handle::into_id);
         }
         let mut all = self.0.late.lock();
-        all.retain(|_, (since, reply)| !reply.initialized() || since.elapsed() < KEPT);
+        if all.len() == all.capacity() {
+            all.retain(|_, (since, reply)| !reply.initialized() || since.elapsed() < KEPT);
+        }
         all.insert(key, (Instant::now(), reply));
         Ok(late.into_id())
     }

@@ -173,8 +173,13 @@ impl TaskTools {
         let (peer, subagents, questions) =
             (context.peer.clone(), self.subagents.clone(), self.questions.clone());
         let asking = tokio::spawn(async move {
-            if let Ok(reply) = peer.send_request(ServerRequest::ElicitRequest(form)).await {
-                questions.answer(&subagents, &conversation, &key, &json!(reply)).await;
+            match peer.send_request(ServerRequest::ElicitRequest(form)).await {
+                Ok(reply) => questions.answer(&subagents, &conversation, &key, &json!(reply)).await,
+                // Later, so that a host which fails every time doesn't hold this call for good.
+                Err(_) => drop(tokio::spawn(async move {
+                    tokio::time::sleep(Duration::from_secs(5)).await;
+                    questions.put_again(&key);
+                })),
             }
         });
         context.ct.run_until_cancelled(asking).await;

@@ -45,6 +45,11 @@ impl Questions {
         })
     }
 
+    /// For one that the host couldn't show.
+    pub fn put_again(&self, key: &str) {
+        self.0.lock().remove(key);
+    }
+
     /// Gives a task the person's answer, if the host's reply has one.
     pub async fn answer(
         &self,

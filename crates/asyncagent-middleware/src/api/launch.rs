@@ -268,6 +268,8 @@ impl TaskManager<'_> {
         if plan.has_parent {
             (launch.metadata, launch.max_tasks) =
                 (lineage.to_metadata(&subagent.spec.name), Some(self.supervisor.max_tasks));
+        } else {
+            launch.metadata = Lineage::of_top_task();
         }
         task.handle(Event::Order {
             key: *key,

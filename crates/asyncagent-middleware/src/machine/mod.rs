@@ -52,6 +52,8 @@ pub enum Event<'a> {
         order: Order,
         in_doubt: bool,
     },
+    /// One that an earlier try may have sent and then cancelled. It is looked up, and never sent.
+    DoomedOrder { key: Uuid, order: Order },
     /// Stop every run.
     Cancel,
     /// The task may have changed on its server.
@@ -167,13 +169,12 @@ impl Machine {
         match event {
             Event::Saved(saved) => self.absorb(saved, now),
             Event::Order { key, order, in_doubt } => {
-                self.runs.retain(|run| run.key != key || run.phase != Phase::Refused);
-                if !self.knows(key) || matches!(order, Order::Launch(_)) && self.runs.is_empty() {
-                    let phase = if in_doubt { Phase::InDoubt } else { Phase::Queued };
-                    self.runs.push(Run::new(key, phase, Some(order)));
-                    self.looks.want_before_sending();
-                    self.hurry();
-                }
+                self.order(key, order, if in_doubt { Phase::InDoubt } else { Phase::Queued });
+}
+Event::DoomedOrder { key, order } => {
+                self.order(key, order, Phase::InDoubt);
+                self.publish(now);
+                self.record.request_cancel(|run| run.key == key);
             }
             Event::Cancel => {
                 self.publish(now);
@@ -192,6 +193,15 @@ impl Machine {
             Event::Seen(probe, answer) => self.observe(probe, answer, now),
         }
         self.reconcile(now);
+    }
+
+    fn order(&mut self, key: Uuid, order: Order, phase: Phase) {
+        self.runs.retain(|run| run.key != key || run.phase != Phase::Refused);
+        if !self.knows(key) || matches!(order, Order::Launch(_)) && self.runs.is_empty() {
+            self.runs.push(Run::new(key, phase, Some(order)));
+            self.looks.want_before_sending();
+            self.hurry();
+        }
     }
 
     pub fn record(&self) -> &TaskRecord {

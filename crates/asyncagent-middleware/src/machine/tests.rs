@@ -172,3 +172,14 @@ fn a_look_that_was_overtaken_is_ignored_and_a_task_is_lost_only_after_a_while() 
         assert_eq!(*rig.machine.record().status(), status);
     }
 }
+
+#[test]
+fn an_outcome_is_read_before_its_run_is_followed_up() {
+    let mut rig = Rig::running(|spec| spec);
+    rig.follow_up();
+    assert!(matches!(rig.next(Status::Success), Some(Request::Send(NEXT, ..))));
+    rig.give(Event::Reply(Reply::Send(NEXT, Ok(TaskRef::new("task", "second")))));
+    // Some clients answer only for a task's latest run.
+    rig.see(Ok(Observation::new(Status::Running)));
+    assert_eq!(rig.machine.record().runs()[0].status, Status::Success);
+}

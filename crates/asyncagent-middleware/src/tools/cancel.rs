@@ -1,15 +1,15 @@
-use asyncagent_core::{Status, Uuid};
+use asyncagent_core::Status;
 
 use super::{
     Scope,
     args::Args,
     reply::{Failure, Reply},
     report::{Report, shorten},
+turn::Later,
 };
 use crate::driver::TaskView;
 
-/// `later` holds the keys of the updates after this call, if it may have run before.
-pub async fn run(scope: &Scope<'_>, args: &Args<'_>, later: &[Uuid]) -> Result<Reply, Failure> {
+pub async fn run(scope: &Scope<'_>, args: &Args<'_>, later: &Later) -> Result<Reply, Failure> {
     let record = scope.named_task(args)?;
     let task = scope.tasks.task(&record);
     let reply = |view: TaskView, confirmed: bool, note: String| {
@@ -20,7 +20,7 @@ pub async fn run(scope: &Scope<'_>, args: &Args<'_>, later: &[Uuid]) -> Result<R
         Ok(Reply::one(report, &view.record, view.record.latest()))
     };
 
-    let (mut view, stopped) = match scope.tasks.landed(&task, later).await {
+    let (mut view, stopped) = match scope.tasks.landed(&task, &later.updates).await {
         Ok(true) => {
             return reply(
                 task.view(Some(&record)),

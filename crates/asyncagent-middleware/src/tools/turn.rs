@@ -27,6 +27,14 @@ pub struct Wanted {
     pub latest: usize,
 }
 
+/// What follows a call that may have run before, on its task.
+#[derive(Default)]
+pub struct Later {
+    /// If one of these has landed, the call ran to its end, and must not act again.
+    pub updates: Vec<Uuid>,
+    pub cancels: bool,
+}
+
 /// Calls that run one after the other, by their places.
 type Lane = Vec<usize>;
 
@@ -126,16 +134,16 @@ impl<'a> Turn<'a> {
         }
     }
 
-    /// The keys of the updates that follow a call, on its task. If one of them has landed, a call
-    /// that is being replayed ran to its end, and must not act again.
-    fn later_updates(&self, place: usize) -> Vec<Uuid> {
-        let later =
-            self.pending().filter(|&later| later > place && self.calls[later].0 == Tool::Update);
-        let later = later.filter(|&later| self.target(later) == self.target(place));
-        later.map(|later| self.scope.tasks.conversation().key(&self.calls[later].1)).collect()
+        fn later(&self, place: usize) -> Later {
+        let calls = |tool| {
+            let later = self.pending().filter(move |&later| later > place && self.calls[later].0 == tool);
+            later.filter(|&later| self.target(later) == self.target(place))
+        };
+        let key = |later: usize| self.scope.tasks.conversation().key(&self.calls[later].1);
+        Later { updates: calls(Tool::Update).map(key).collect(), cancels: calls(Tool::Cancel).next().is_some() }
     }
 
-    pub async fn call(
+pub async fn call(
         &self,
         call: &Call<'_>,
         place: Option<usize>,
@@ -146,7 +154,7 @@ impl<'a> Turn<'a> {
         let later = || {
             place
                 .filter(|_| attempt != Attempt::First)
-                .map(|place| self.later_updates(place))
+                .map(|place| self.later(place))
                 .unwrap_or_default()
         };
         let reply = async {

@@ -7,6 +7,7 @@ use super::{
     reply::{Failure, Reply},
     report::{Report, shorten},
     start,
+turn::Later,
 };
 use crate::{
     api::{Instruction, Sent, TaskError},
@@ -14,13 +15,12 @@ use crate::{
     driver::TaskView,
 };
 
-/// `later` holds the keys of the updates after this one, if this one may have run before.
 pub async fn run(
     scope: &Scope<'_>,
     args: &Args<'_>,
     key: Uuid,
     attempt: Attempt,
-    later: &[Uuid],
+    later: &Later,
 ) -> Result<Reply, Failure> {
     let (record, tasks) = (scope.named_task(args)?, &scope.tasks);
     let ((mut instruction, is_retry), task) = (parse(args)?, tasks.task(&record));
@@ -29,9 +29,10 @@ pub async fn run(
         true => record.latest().failures_before,
         false => failures::answered(scope, &record.agent_name)?,
     };
+instruction.is_doomed = later.cancels;
     let has_landed = match attempt {
         Attempt::First => Ok(false),
-        _ => tasks.landed(&task, &[&[key], later].concat()).await,
+        _ => tasks.landed(&task, &[&[key], &later.updates[..]].concat()).await,
     };
     let has_landed = match has_landed {
         Err(ClientError::Unsupported(_)) if attempt == Attempt::Unknown => Ok(false),

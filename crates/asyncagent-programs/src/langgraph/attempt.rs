@@ -1,16 +1,18 @@
 //! One attempt at a run: what its graph is given, and what is saved of all that it says.
 
-use std::time::Duration;
+use std::{collections::HashMap, ops::Range, time::Duration};
 
 use asyncagent_asgi_local::{
     Documents, GraphError, Narrator, RunContext, SUBGRAPHS, Step, assistant_id,
 };
-use asyncagent_core::{Content, JsonMap, Message, Question, Role};
+use asyncagent_core::{Content, JsonMap, Message, Role};
 use serde_json::{Value, json};
 use tokio::time::{Instant, timeout_at};
 
 use super::{
-    checkpoints, mirror,
+    checkpoints,
+    interrupts::Interrupts,
+    mirror,
     worker::{End, Job, Said},
 };
 
@@ -20,6 +22,8 @@ pub const GIVEN: &str = "given";
 const FRESH: &str = "fresh";
 /// The one with the interrupts that the graph last stopped at.
 const ASKED: &str = "asked";
+/// The one with the positions of the inputs whose runs failed before the graph had them.
+const REFUSED: &str = "refused";
 
 /// How long a change that nothing waits for may stay unsaved, so that it can share a write.
 const LINGER: Duration = Duration::from_millis(10);
@@ -45,16 +49,12 @@ pub struct Attempt<'a> {
     message_count: usize,
     /// The answers that no node has taken yet, by interrupt.
     resume: Value,
+    /// Those that have had no answer.
+    open: Interrupts,
+    /// Whether each message of this step is the run's draft, which is one at a time.
+    drafts: HashMap<String, bool>,
     /// Whether a checkpoint has been saved since this was last taken.
     pub has_progressed: bool,
-}
-
-fn question(asked: &[Question], next: &[String]) -> Value {
-    match asked {
-        [] => Question::pause(next),
-        [only] => only.value.clone(),
-        several => Question::several(several),
-    }
 }
 
 /// One input for the graph from all that have come, so that none is lost.
@@ -95,23 +95,21 @@ fn as_input(message: &Message) -> Value {
 impl<'a> Attempt<'a> {
     pub fn new(run: &'a RunContext) -> Result<Self, GraphError> {
         let documents = Documents::read(run.state()).unwrap_or_default();
-        let asked: Option<Vec<Question>> =
+        let asked: Option<Interrupts> =
             documents.get(ASKED).map(serde_json::from_str).transpose()?;
-        let mut resume = Value::Null;
+        let (mut open, mut resume) = (Interrupts::default(), Value::Null);
         if let Some(asked) = asked.filter(|_| given(&documents) >= run.run().input.end) {
             let next = documents.next();
-            match (&asked[..], run.ask(question(&asked, &next))) {
-                ([], answer) => {
-                    if answer? != "yes" {
-                        return Err(format!(
-                            "it was not allowed to go on to `{}`",
-                            next.join(", ")
-                        )
-                        .into());
-                    }
+            let answer = run.ask(asked.question(&next));
+            open = asked;
+            if open.is_pause() {
+                if answer? != "yes" {
+                    return Err(
+                        format!("it was not allowed to go on to `{}`", next.join(", ")).into()
+                    );
                 }
-                ([only], Ok(answer)) => resume = json!({&only.id: answer}),
-                (_, answers) => resume = answers.unwrap_or_default(),
+            } else if let Ok(answer) = answer {
+                resume = open.take_answered(&answer);
             }
         }
         Ok(Self {
@@ -121,8 +119,18 @@ impl<'a> Attempt<'a> {
             unsaved: Step::default(),
             message_count: run.thread().message_count,
             resume,
+            open,
+            drafts: HashMap::new(),
             has_progressed: false,
         })
+    }
+
+    fn refused(&self) -> Vec<Range<usize>> {
+        self.documents.get(REFUSED).and_then(|it| serde_json::from_str(it).ok()).unwrap_or_default()
+    }
+
+    fn has_its_input(&self) -> bool {
+        given(&self.documents) >= self.run.run().input.end
     }
 
     /// Null once the graph has it, so that it goes on from its checkpoint.
@@ -130,8 +138,11 @@ impl<'a> Attempt<'a> {
         let (own, first) = (&self.run.run().input, given(&self.documents));
         let positioned = (self.run.first_position()..).zip(self.run.given());
         // An earlier run that was interrupted before it began has left its input too.
+        let refused = self.refused();
+        let is_left = |position| !refused.iter().any(|input| input.contains(&position));
         let is_new = |(position, message): &(usize, &Message)| {
-            *position >= first && (own.contains(position) || message.role == Role::Human)
+            *position >= first
+                && (own.contains(position) || message.role == Role::Human && is_left(*position))
         };
         merge(positioned.filter(is_new).map(|(_, message)| as_input(message)))
     }
@@ -141,9 +152,8 @@ impl<'a> Attempt<'a> {
         let (run, wanted) = (self.run.run(), self.narrator.wanted());
         let wants = |mode: &str| wanted.iter().any(|it| it == mode);
         let mut modes = vec!["values", "updates"];
-        modes.extend(
-            (wants("messages-tuple") || self.run.thread().parent().is_some()).then_some("messages"),
-        );
+        modes
+            .extend((wants("messages-tuple") || self.run.thread().is_task()).then_some("messages"));
         modes.extend(wants("custom").then_some("custom"));
         let ids = [
             ("thread_id", json!(run.thread_id)),
@@ -217,11 +227,11 @@ impl<'a> Attempt<'a> {
                         checkpoints::get(&self.documents, &space)?,
                     );
                 }
-                Said::Put(put) => {
-                    let is_top = put.space.is_empty();
+                Said::Put(mut put) => {
+                    let (is_top, next) = (put.space.is_empty(), std::mem::take(&mut put.next));
                     checkpoints::put(&mut self.documents, put)?;
                     if is_top {
-                        self.pass_checkpoint();
+                        self.pass_checkpoint(&next);
                     }
                     // Until a node has run, starting over from the input loses nothing.
                     if !self.is_fresh() {
@@ -260,33 +270,46 @@ impl<'a> Attempt<'a> {
                     self.narrator.send("messages-tuple".into(), space, data);
                 }
                 Said::Event(mode, space, data) => self.narrator.send(mode, space, data),
+                // The question of a graph that has paused is made from them.
+                Said::Next(nodes) if self.documents.get(ASKED).is_none() => {
+                    self.documents.set_next(&nodes)
+                }
                 Said::End(end) => return self.end(job, end).await.map(|()| Parting::Finished),
                 _ => {}
             }
         }
     }
 
-    fn pass_checkpoint(&mut self) {
-        if given(&self.documents) < self.run.run().input.end {
+    fn pass_checkpoint(&mut self, next: &[String]) {
+        if !self.has_its_input() {
+            self.documents.set(REFUSED, "");
             self.documents.set(GIVEN, self.message_count.to_string());
             self.documents.set(FRESH, "yes");
         }
         self.documents.set(ASKED, "");
-        self.documents.set_next(&[]);
+        self.documents.set_next(next);
+        self.open = Interrupts::default();
+        self.drafts.clear();
     }
 
-    fn draft(&self, space: &[String], event: &str) {
+    fn draft(&mut self, space: &[String], event: &str) {
         #[derive(serde::Deserialize)]
         struct Chunk {
             r#type: String,
             id: String,
             content: Content,
+            chunk_position: Option<String>,
         }
         if let Ok((chunk, serde::de::IgnoredAny)) = serde_json::from_str::<(Chunk, _)>(event)
             && chunk.r#type == "AIMessageChunk"
             && space.is_empty()
         {
-            self.run.stream_text(&chunk.id, &chunk.content.text());
+            let is_free = !self.drafts.values().any(|is_draft| *is_draft);
+            let is_draft = self.drafts.entry(chunk.id.clone()).or_insert(is_free);
+            if *is_draft {
+                self.run.stream_text(&chunk.id, &chunk.content.text());
+                *is_draft = chunk.chunk_position.is_none();
+            }
         }
     }
 
@@ -303,14 +326,21 @@ impl<'a> Attempt<'a> {
                 }
                 Ok(())
             }
-            End::Failed(why) => self.save().await.and(Err(why.into())),
+            End::Failed(why) => {
+                if !self.has_its_input() {
+                    let refused = [self.refused(), vec![self.run.run().input.clone()]].concat();
+                    self.documents.set(REFUSED, json!(refused).to_string());
+                }
+                self.save().await.and(Err(why.into()))
+            }
             End::Paused { next, asked } => {
                 job.forget();
+                let asked = self.open.then(&self.run.run().id, asked);
                 self.documents.set(ASKED, json!(asked).to_string());
                 self.documents.set_next(&next);
                 self.unsaved.spends_answers = true;
                 self.save().await?;
-                Err(GraphError::asking(question(&asked, &next)))
+                Err(GraphError::asking(asked.question(&next)))
             }
         }
     }

@@ -30,6 +30,8 @@ pub struct Put {
     values: BTreeMap<String, String>,
     /// The delta channels that have no snapshot in it.
     replayed: Vec<String>,
+    /// The nodes that run after it.
+    pub next: Vec<String>,
 }
 
 /// What one task wrote.
@@ -83,7 +85,7 @@ pub fn add_writes(documents: &mut Documents, space: &str, batch: &Batch) {
 }
 
 pub fn put(documents: &mut Documents, put: Put) -> Result<(), GraphError> {
-    let Put { space, head, values, replayed } = put;
+    let Put { space, head, values, replayed, .. } = put;
     let is_replayed = |channel: &str| replayed.iter().any(|it| it == channel);
     let pending = lines::<Batch>(&documents.set(&name(&space, "pending"), ""))?;
     let (early, settled): (Vec<_>, Vec<_>) =

@@ -2,6 +2,7 @@
 
 mod attempt;
 mod checkpoints;
+mod interrupts;
 mod loopback;
 mod mirror;
 mod pool;

@@ -61,7 +61,10 @@ def load_env(path: str) -> None:
             if line.error:
                 give_up(f"{path}:{line.original.line}: write each line as NAME=value")
     values = DotEnv(path, encoding="utf-8-sig").dict()
-    os.environ.update({name: value for name, value in values.items() if value is not None})
+    try:
+        os.environ.update({name: value for name, value in values.items() if value is not None})
+    except UnicodeEncodeError:
+        give_up(f"{path} has letters that this locale lacks: set PYTHONUTF8=1")
 
 
 PROJECT = json.loads(INBOUND.readline())
@@ -83,6 +86,8 @@ except ImportError as error:
     give_up(f"LangGraph 1.0 or later is needed ({error}): {missing('-U langgraph')}")
 
 Reply = concurrent.futures.Future[Any]
+MAX_LINE = 64 << 20
+EDGE = "branch:to:"
 SENDING = threading.Lock()
 NUMBERS = itertools.count(1)
 JOBS: dict[int, Job] = {}
@@ -100,6 +105,8 @@ def plain(value: Any) -> Any:
         return base64.b64encode(value).decode()
     if isinstance(value, (set, frozenset, collections.deque, tuple)):
         return list(value)
+    if isinstance(value, BaseException):
+        return {"error": type(value).__name__, "message": str(value)}
     from pydantic_core import to_jsonable_python
 
     return to_jsonable_python(value, timedelta_mode="float", fallback=lambda _: None)
@@ -112,6 +119,8 @@ def send(job: int, kind: str, body: Any, request: int = 0) -> None:
     except orjson.JSONEncodeError:
         # A lone surrogate, or an integer past 64 bits.
         line = json.dumps(message, default=plain, allow_nan=False).encode()
+    if len(line) >= MAX_LINE:
+        raise OverflowError("a state or an event is larger than the limit of 64 MiB")
     with SENDING:
         OUTBOUND.write(line + b"\n")
         OUTBOUND.flush()
@@ -124,8 +133,12 @@ class Stopped(BaseException):
 class Job:
     """One run, or one question about a graph."""
 
+    has_seen_a_user = False
+
     def __init__(self, number: int, order: dict[str, Any]) -> None:
         self.number, self.order, self.is_stopped = number, order, False
+        self.has_ended = False
+        Job.has_seen_a_user |= bool(order.get("user"))
         self.spaces: dict[str, Any] = {"": order.get("stored")}
         self.replies: set[Reply] = set()
         self.threads: set[Reply] = set()
@@ -150,7 +163,10 @@ class Job:
         if self.is_stopped:
             self.break_off()
         else:
-            send(self.number, kind, body, request)
+            try:
+                send(self.number, kind, body, request)
+            except OverflowError as error:
+                reply.set_exception(error)
         return reply
 
     def break_off(self) -> None:
@@ -244,6 +260,7 @@ class Saver(BaseCheckpointSaver[int]):
             "values": {name: self.pack(values[name]) for name in new if name in values},
             "replayed": list(metadata.get("counters_since_delta_snapshot") or ()),
         }
+        body["next"] = [] if space else next_nodes(values)
         return job.ask("put", body)
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
@@ -271,7 +288,7 @@ class Saver(BaseCheckpointSaver[int]):
     ) -> RunnableConfig:
         reply = self.begin_put(config, checkpoint, metadata, new_versions)
         # The next checkpoint is waited for before any node runs.
-        if metadata["source"] != "input":
+        if metadata["source"] != "input" or reply.done():
             await settled(reply)
         return at(config, checkpoint["id"])
 
@@ -302,6 +319,12 @@ class Saver(BaseCheckpointSaver[int]):
         self.put_writes(config, writes, task_id, task_path)
 
 
+def next_nodes(channels: dict[str, Any]) -> list[str]:
+    """Those that an edge or a `Send` leads to. A node that joins several edges isn't among them."""
+    named = [name.removeprefix(EDGE) for name in channels if name.startswith(EDGE)]
+    return named + [sent.node for sent in channels.get("__pregel_tasks", ())]
+
+
 def at(config: RunnableConfig, checkpoint_id: str) -> RunnableConfig:
     settings = config["configurable"]
     place = {"thread_id": settings["thread_id"], "checkpoint_ns": settings.get("checkpoint_ns", "")}
@@ -328,6 +351,10 @@ class Loopback(httpx.AsyncBaseTransport):
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         if (job := CURRENT.get(None)) is None:
             raise RuntimeError("a client with no `url` works only inside a run")
+        if job.has_ended and Job.has_seen_a_user:
+            raise RuntimeError(
+                "a client with no `url` acts for its run's user, and that run is over"
+            )
         number, loop = next(NUMBERS), asyncio.get_running_loop()
         pieces: asyncio.Queue[Any] = asyncio.Queue()
         call = {
@@ -353,8 +380,8 @@ class Loopback(httpx.AsyncBaseTransport):
                 send(0, "hang_up", None, number)
 
         WAITING[number] = hear
-        send(0, "call", call, number)
         try:
+            send(0, "call", call, number)
             status, headers = await pieces.get()
         except BaseException:
             await Body().aclose()
@@ -400,7 +427,7 @@ def load(name: str, source: str, variable: str) -> Any:
     except BaseException as error:
         said = "".join(traceback.format_exception(type(error), error, own_frames(error)))
         if isinstance(error, ModuleNotFoundError):
-            said += f"If that is a package, {missing((error.name or '').partition('.')[0])}"
+            said += f"Install what provides `{error.name}`. If the project does, {missing('-e .')}"
         give_up(f"the graph `{name}` can't be loaded:\n{said}")
 
 
@@ -456,6 +483,16 @@ def describe(graph: Any, aspect: Any) -> Any:
     return schemas
 
 
+@contextlib.asynccontextmanager
+async def telling_where_it_failed(job: Job, graph: Any) -> AsyncIterator[None]:
+    try:
+        yield
+    except Exception:
+        with contextlib.suppress(Exception):
+            send(job.number, "next", (await graph.aget_state(job.order["config"])).next)
+        raise
+
+
 async def execute(job: Job, graph: Any) -> Any:
     order, outputs = job.order, graph.output_channels
     config, context = order["config"], order["context"]
@@ -467,13 +504,13 @@ async def execute(job: Job, graph: Any) -> Any:
     stream = graph.astream(
         Command(resume=order["resume"]) if order["resume"] else order["input"],
         config,
-        context=context or None,
+        context=context,
         stream_mode=order["modes"],
         subgraphs=order["subgraphs"],
         durability="sync",
     )
     has_paused = False
-    async with contextlib.aclosing(stream):
+    async with contextlib.aclosing(stream), telling_where_it_failed(job, graph):
         async for event in stream:
             space, (mode, data) = event[0] if order["subgraphs"] else (), event[-2:]
             if mode in ("values", "updates") and isinstance(data, dict) and "__interrupt__" in data:
@@ -516,7 +553,7 @@ async def carry_out(job: Job) -> None:
         end = {"failed": f"{type(error).__name__}: {error}"}
         if not job.is_stopped:
             traceback.print_exception(type(error), error, own_frames(error))
-    job.task = None
+    job.task, job.has_ended = None, True
     try:
         send(job.number, "end", end)
     except Exception as error:

@@ -51,6 +51,8 @@ pub enum Said {
     Values(BTreeMap<String, Box<RawValue>>, Vec<String>),
     /// Its mode, its subgraph and its data.
     Event(String, Vec<String>, Box<RawValue>),
+    /// The nodes that a graph which has failed would go on with.
+    Next(Vec<String>),
     End(End),
     /// None of the job's code is running any more.
     Gone(()),

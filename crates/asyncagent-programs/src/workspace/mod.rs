@@ -7,11 +7,13 @@ mod worktree;
 
 use std::sync::Arc;
 
-use asyncagent_asgi_local::{Graph, GraphError, RunContext, Standby, Step, Thread, Workspace};
+use asyncagent_asgi_local::{
+    Aspect, Graph, GraphError, RunContext, Standby, Step, Thread, Workspace,
+};
 use asyncagent_core::{JsonMap, Review, ThreadId, async_trait};
 use futures::FutureExt;
 pub use git::GitError;
-use serde_json::json;
+use serde_json::{Value, json};
 pub use worktree::Repository;
 use worktree::Worktree;
 
@@ -112,6 +114,10 @@ impl<G: Graph> Graph for InWorktree<G> {
 
     async fn clean_up(&self, thread: &ThreadId, state: JsonMap) {
         self.graph.clean_up(thread, state).await;
+    }
+
+    async fn describe(&self, aspect: Aspect) -> Result<Option<Value>, GraphError> {
+        self.graph.describe(aspect).await
     }
 
     fn history_from(&self, thread: &Thread, state: &JsonMap) -> usize {

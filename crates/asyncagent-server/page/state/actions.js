@@ -105,7 +105,7 @@ export const startTask = (graph) =>
   });
 
 /**
- * Sends the task's draft, which drops any question that is open.
+ * Sends the task's draft, which drops the question that is shown, and no other.
  * @param {string} id
  * @param {"steer" | "enqueue" | "interrupt"} strategy
  */
@@ -113,7 +113,7 @@ export const send = (id, strategy) =>
   perform("send", id, async () => {
     const text = draftOf(id);
     const dropped = openQuestion(tasks.get(id));
-    await createOnce("send", id, text, { input: inputOf(text), multitask_strategy: strategy });
+    await createOnce("send", id, text, { input: inputOf(text), multitask_strategy: strategy, keep_question: !dropped });
     if (draftOf(id) === text) setDraft(id, "");
     settle(dropped);
   });

@@ -21,8 +21,7 @@ const LARGEST_PAGE = 1000;
  * Whether it stands for a question that got no answer. With no call to mark, the server has only words for that.
  * @param {Message} message
  */
-export const tellsOfDroppedQuestion = ({ type, content, response_metadata: metadata }) =>
-  metadata?.unanswered === "dropped" || (type === "system" && String(content).startsWith("The last question was dropped"));
+export const tellsOfDroppedQuestion = ({ response_metadata: metadata }) => metadata?.unanswered === "dropped";
 
 export class Thread {
   /** The position of the first of `messages`. */

@@ -46,16 +46,22 @@ pub async fn card(
         format!("{scheme}://{}{}", host.unwrap_or("localhost"), uri.path().trim_end_matches(CARD));
     let (about, modes) =
         (format!("Runs the graph `{graph}`."), ["text/plain", "application/json", "*/*"]);
-    let repeats =
-        json!({"uri": IDEMPOTENT, "description": "A repeated message id makes no second run."});
-    Ok(Json(json!({
+    let repeats = json!({"uri": IDEMPOTENT, "description": "A message id that is repeated in its context makes no second run."});
+    let mut card = json!({
         "name": graph, "description": about, "version": env!("CARGO_PKG_VERSION"),
         "supportedInterfaces": (["1.0", "0.3"].map(|it| json!({"url": url, "protocolBinding": "JSONRPC", "protocolVersion": it}))),
         "url": url, "protocolVersion": "0.3.0", "preferredTransport": "JSONRPC",
         "capabilities": {"streaming": true, "pushNotifications": true, "extensions": [repeats]},
         "defaultInputModes": modes, "defaultOutputModes": modes,
         "skills": [{"id": graph, "name": graph, "description": about, "tags": [graph]}],
-    })))
+    });
+    if !app.settings.is_open {
+        // Each version reads its own keys.
+        card["securitySchemes"]["bearer"] = json!({"httpAuthSecurityScheme": {"scheme": "Bearer"}, "type": "http", "scheme": "Bearer"});
+        card["securityRequirements"] = json!([{"schemes": {"bearer": {"list": []}}}]);
+        card["security"] = json!([{"bearer": []}]);
+    }
+    Ok(Json(card))
 }
 
 enum Failure {
@@ -75,6 +81,7 @@ impl From<Refusal> for Failure {
         match refusal.status {
             StatusCode::SERVICE_UNAVAILABLE | StatusCode::TOO_MANY_REQUESTS => Self::Http(refusal),
             StatusCode::CONFLICT => A2AError::unsupported_operation(refusal.text).into(),
+            status if status.is_server_error() => A2AError::internal(refusal.text).into(),
             _ => A2AError::invalid_params(refusal.text).into(),
         }
     }

@@ -7,7 +7,7 @@ use asyncagent_asgi_local::{
     a2a::{CONTEXT, state, task_id},
 };
 use asyncagent_core::{
-    JsonMap, Launch, Lineage, ThreadId, TraceHeaders,
+    JsonMap, Launch, Lineage, ThreadId,
     a2a::{read_answer, read_input, wire::*},
     one_line,
 };
@@ -16,7 +16,7 @@ use futures::TryStreamExt;
 use serde_json::json;
 
 use super::{Call, Failure};
-use crate::run_body::id_for_key;
+use crate::{extract::trace, ids};
 
 type Result<T> = std::result::Result<T, Failure>;
 
@@ -28,7 +28,7 @@ const MAX_LISTED: usize = 10_000;
 impl Call {
     /// A client names a context as it likes, and each user and graph has its own of that name.
     fn thread_of(&self, context: &str) -> ThreadId {
-        id_for_key(&self.app, json!(["a2a", self.graph, context]).to_string().as_bytes()).into()
+        ids::for_key(&self.app, json!(["a2a", self.graph, context]).to_string().as_bytes()).into()
     }
 
     pub(super) async fn find(&self, id: &str) -> Result<(Arc<Thread>, Arc<Run>)> {
@@ -53,7 +53,7 @@ impl Call {
                 A2AError::invalid_params("a message needs a `messageId` and `parts`").into()
             );
         }
-        let key = id_for_key(
+        let key = ids::for_key(
             &self.app,
             json!(["a2a message", self.graph, message.message_id]).to_string().as_bytes(),
         );
@@ -77,8 +77,7 @@ impl Call {
                     (context.unwrap_or_else(|| key.to_string()), read_input(message));
                 let thread_id = self.thread_of(&context);
                 // As a task, a supervisor ends only once its own tasks have.
-                let mut metadata = Lineage::under(&format!("a2a:{thread_id}").into(), None)
-                    .to_metadata(&self.graph);
+                let mut metadata = Lineage::of_top_task();
                 metadata.insert(Launch::DESCRIPTION.into(), one_line(&input.text(), 200).into());
                 metadata.insert(CONTEXT.into(), context.into());
                 let mut run = NewRun::new(&*self.graph, [input]);
@@ -89,9 +88,7 @@ impl Call {
             }
         };
         run.id = Some(key.into());
-        run.settings.trace = TraceHeaders::pick(
-            headers.iter().filter_map(|(name, it)| Some((name.as_str(), it.to_str().ok()?))),
-        );
+        run.settings.trace = trace(headers);
         if let Some(config) =
             request.configuration.as_ref().and_then(|it| it.task_push_notification_config.clone())
         {
@@ -149,8 +146,6 @@ impl Call {
         let page_size = Some(request.page_size.unwrap_or(50))
             .filter(|it| (1..=100).contains(it))
             .ok_or_else(|| unfit("pageSize"))?;
-        // The token is the id of a page's first task, so that new ones don't shift it.
-        let mut first = request.page_token.filter(|it| !it.is_empty());
         let query = RunQuery {
             thread_id: request
                 .context_id
@@ -163,39 +158,37 @@ impl Call {
         };
         let wanted = request.status.filter(|state| *state != TaskState::Unspecified);
         let after = request.status_timestamp_after.map_or(i64::MIN, |it| it.timestamp_millis());
-        let mut page = ListTasksResponse {
-            tasks: Vec::new(),
-            next_page_token: String::new(),
-            page_size,
-            total_size: 0,
-        };
-        let mut runs = pin!(self.app.server.find_runs(&query).await?.read());
+        let (mut runs, mut listed) =
+            (pin!(self.app.server.find_runs(&query).await?.read()), Vec::new());
         while let Some(mut run) = runs.try_next().await? {
             let id = task_id(&run);
             if run.next_run.is_some() {
                 run = self.find(&id).await?.1;
             }
-            first.take_if(|first| *first == id);
-            if wanted.as_ref().is_some_and(|it| *it != state(&run, &run.status))
-                || run.updated_at.as_millisecond() < after
+            let changed = run.updated_at.as_millisecond();
+            if changed >= after && wanted.as_ref().is_none_or(|it| *it == state(&run, &run.status))
             {
-                continue;
-            }
-            page.total_size += 1;
-            if first.is_none() && page.tasks.len() < page_size as usize {
-                let mut task = self
-                    .get(GetTaskRequest {
-                        id,
-                        history_length: request.history_length,
-                        tenant: None,
-                    })
-                    .await?;
-                task.artifacts.take_if(|_| request.include_artifacts != Some(true));
-                page.tasks.push(task);
-            } else if first.is_none() && page.next_page_token.is_empty() {
-                page.next_page_token = id;
+                listed.push((changed, id));
             }
         }
-        first.map_or(Ok(page), |_| Err(unfit("pageToken").into()))
+        listed.sort_unstable_by(|one, other| other.cmp(one));
+        let total_size = listed.len() as i32;
+        // The token is the place of a page's first task in that order, so that others don't shift it.
+        if let Some(token) = request.page_token.filter(|it| !it.is_empty()) {
+            let first =
+                token.split_once(' ').and_then(|(at, id)| Some((at.parse().ok()?, id.into())));
+            let first = first.ok_or_else(|| unfit("pageToken"))?;
+            listed.retain(|task| *task <= first);
+        }
+        let (mut listed, mut tasks) = (listed.into_iter(), Vec::new());
+        for (_, id) in listed.by_ref().take(page_size as usize) {
+            let history_length = request.history_length;
+            let mut task = self.get(GetTaskRequest { id, history_length, tenant: None }).await?;
+            task.artifacts.take_if(|_| request.include_artifacts != Some(true));
+            tasks.push(task);
+        }
+        let next_page_token =
+            listed.next().map(|(at, id)| format!("{at} {id}")).unwrap_or_default();
+        Ok(ListTasksResponse { tasks, next_page_token, page_size, total_size })
     }
 }

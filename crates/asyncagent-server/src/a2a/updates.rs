@@ -65,9 +65,9 @@ impl Call {
                 }
                 while changes.activity().await == Activity::Token {
                     let more = server.draft(&run, |draft| {
-                        let from = if draft.message_id == streamed.0 { streamed.1 } else { 0 };
+                        let rest = draft.text.get(streamed.1..).filter(|_| draft.message_id == streamed.0 && streamed.1 > 0);
                         streamed = (draft.message_id.clone(), draft.text.len());
-                        (draft.text[from..].to_owned(), from > 0)
+                        (rest.unwrap_or(&draft.text).to_owned(), rest.is_some())
                     });
                     if let Some((text, append)) = more.filter(|(text, _)| !text.is_empty()) {
                         yield piece(&task, artifact(REPLY, vec![Part::text(text)]), append, false);

@@ -137,9 +137,7 @@ pub async fn create_and_wait(
     headers: HeaderMap,
     Body(body): Body<RunBody>,
 ) -> Result<Response> {
-    let created = body
-        .create(&app, ids.has_thread().then(|| ids.thread()), &headers, Presence::Waiting)
-        .await?;
+    let created = body.create(&app, &ids, &headers, Presence::Waiting).await?;
     wait(Attendance::of(&app, &created), created.listener, created.open_dialect).await
 }
 
@@ -149,9 +147,7 @@ pub async fn create_and_stream(
     headers: HeaderMap,
     Body(body): Body<RunBody>,
 ) -> Result<Response> {
-    let created = body
-        .create(&app, ids.has_thread().then(|| ids.thread()), &headers, Presence::Streaming)
-        .await?;
+    let created = body.create(&app, &ids, &headers, Presence::Streaming).await?;
     Ok(follow(
         Attendance::of(&app, &created),
         &created.run,

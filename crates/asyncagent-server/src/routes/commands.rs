@@ -66,7 +66,7 @@ pub async fn command(
         let body = serde_json::from_value::<RunBody>(as_run(&app, &ids, &method, params).await?);
         let body =
             body.map_err(|error| Refusal::invalid(format!("`params` is not valid: {error}")))?;
-        body.create(&app, Some(ids.thread()), &headers, Presence::Watching).await
+        body.create(&app, &ids, &headers, Presence::Watching).await
     };
     Json(match create.await {
         Ok(created) => {

@@ -21,14 +21,14 @@ use crate::{
 };
 
 /// The ids of the run that a path names, with or without its thread.
-pub async fn place(api: &App, ids: &Ids) -> Result<(ThreadId, RunId)> {
+pub async fn place(app: &App, ids: &Ids) -> Result<(ThreadId, RunId)> {
     let run_id = ids.run();
-    Ok((if ids.has_thread() { ids.thread() } else { api.server.thread_of(&run_id).await? }, run_id))
+    Ok((if ids.has_thread() { ids.thread() } else { app.server.thread_of(&run_id).await? }, run_id))
 }
 
-pub async fn named(api: &App, ids: &Ids) -> Result<Arc<Run>> {
-    let (thread_id, run_id) = place(api, ids).await?;
-    Ok(api.server.run(&thread_id, &run_id).await?)
+pub async fn named(app: &App, ids: &Ids) -> Result<Arc<Run>> {
+    let (thread_id, run_id) = place(app, ids).await?;
+    Ok(app.server.run(&thread_id, &run_id).await?)
 }
 
 /// Adds the headers by which the SDKs learn a run's id, and where to reconnect.
@@ -51,9 +51,7 @@ pub async fn create(
     headers: HeaderMap,
     Body(body): Body<RunBody>,
 ) -> Result<Response> {
-    let created = body
-        .create(&app, ids.has_thread().then(|| ids.thread()), &headers, Presence::Nobody)
-        .await?;
+    let created = body.create(&app, &ids, &headers, Presence::Nobody).await?;
     let run = &created.run;
     let mut json = if created.open_dialect { RunJson::open(run) } else { RunJson::langgraph(run) };
     // Clients expect the status at acceptance, though a run here starts in the same write.
@@ -123,14 +121,14 @@ impl Search {
     /// `word` gives a status in the caller's dialect, and `show` a run.
     async fn find(
         self,
-        api: &App,
+        app: &App,
         word: fn(&Status) -> &str,
         show: fn(&Run) -> Vec<u8>,
     ) -> Result<Response> {
         let query = RunQuery {
             thread_id: self.thread_id.as_deref().map(canonical),
             graph_id: match self.agent_id {
-                Some(id) => Some(assistants::graph_for(api, id).await?),
+                Some(id) => Some(assistants::graph_for(app, id).await?),
                 None => None,
             },
             statuses: self.status.map(|wanted| {
@@ -141,7 +139,7 @@ impl Search {
             offset: self.offset.unwrap_or(0),
             limit: Some(page_size(self.limit, 10)?),
         };
-        Ok(json_list(api.server.find_runs(&query).await?.read().map_ok(move |run| show(&run))))
+        Ok(json_list(app.server.find_runs(&query).await?.read().map_ok(move |run| show(&run))))
     }
 }
 

@@ -57,7 +57,9 @@ fn snapshot(thread: &Thread, run: Option<&Arc<Run>>, values: &Values, count: usi
     let next = match run.filter(|_| is_latest).map(|run| &run.status) {
         Some(Status::Success) if thread.standby => vec!["notices".into()],
         None | Some(Status::Success) => Vec::new(),
-        Some(_) if values.next.is_empty() => vec!["model".into()],
+        Some(_) if values.next.is_empty() => {
+            vec![if values.is_own() { "__start__" } else { "model" }.into()]
+        }
         Some(_) => values.next.clone(),
     };
     let task = |(place, (name, run)): (usize, (&String, &Arc<Run>))| {

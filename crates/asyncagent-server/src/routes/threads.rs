@@ -10,9 +10,8 @@ use serde_json::{Value, json};
 use crate::{
     api::App,
     error::{Refusal, Result},
-    extract::{
-        Body, Ids, MAX_PAGE, canonical, or_default, page_size_up_to, refuse_options, require_uuid,
-    },
+    extract::{Body, Ids, MAX_PAGE, canonical, or_default, page_size_up_to, refuse_options},
+    ids::require_choosable,
     wire::{ThreadJson, json_list, to_json},
 };
 
@@ -38,7 +37,7 @@ const UNSUPPORTED_WRITES: [&str; 5] = ["ttl", "supersteps", "values", "messages"
 pub async fn create(app: App, Body(body): Body<Write>) -> Result<Json<ThreadJson>> {
     refuse_options(&body.rest, "", &UNSUPPORTED_WRITES)?;
     let id = body.thread_id.as_deref().map_or_else(ThreadId::generate, canonical);
-    require_uuid(&id)?;
+    require_choosable(&app, &id).await?;
     let thread = app
         .server
         .create_thread_as(&id, body.metadata, body.if_exists == Some(IfExists::DoNothing))

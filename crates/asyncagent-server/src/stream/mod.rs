@@ -39,7 +39,10 @@ impl Modes {
             let name = mode.as_str().unwrap_or("not text");
             match Self::KNOWN.contains(&name) {
                 true => Ok(name.to_owned()),
-                false => Err(Refusal::unsupported(&format!("stream_mode: {name}"))),
+                false => Err(Refusal::invalid(format!(
+                    "`stream_mode: {name}` is not supported: use {}",
+                    Self::KNOWN.join(", ")
+                ))),
             }
         });
         names

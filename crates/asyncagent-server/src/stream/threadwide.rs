@@ -118,7 +118,7 @@ impl Translator<'_> {
                 for (node, update) in data.as_object().into_iter().flatten() {
                     let messages =
                         Vec::<Message>::deserialize(&update["messages"]).unwrap_or_default();
-                    messages.iter().for_each(|message| self.settle(&namespace, message));
+                    messages.iter().for_each(|message| self.send_whole(&namespace, message));
                     self.add(
                         "updates",
                         &namespace,
@@ -156,7 +156,7 @@ impl Translator<'_> {
     }
 
     /// For a message that is whole.
-    fn settle(&mut self, namespace: &[String], message: &Message) {
+    fn send_whole(&mut self, namespace: &[String], message: &Message) {
         if let Some(id) = message
             .id
             .clone()

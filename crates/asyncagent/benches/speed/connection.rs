@@ -47,6 +47,11 @@ impl Connection {
             Request::builder().method(if body.is_empty() { "GET" } else { "POST" }).uri(path);
         let request =
             request.header("host", "127.0.0.1").header("content-type", "application/json");
+        let request = if body.starts_with(r#"{"jsonrpc""#) {
+            request.header("a2a-version", "1.0")
+        } else {
+            request
+        };
         self.0.ready().await.unwrap();
         self.0.send_request(request.body(body.into()).unwrap()).await.unwrap()
     }

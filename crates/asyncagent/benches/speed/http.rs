@@ -13,7 +13,7 @@ use crate::{
     connection::{Connection, saying},
     median,
     process::{Process, interop, new_database, project},
-    prose, row, table, text, timed,
+    row, table, text, timed,
 };
 
 /// Tasks a second, and the median time of one.
@@ -51,6 +51,8 @@ pub enum Task {
     OnANewThread,
     WithItsThread,
     OnRestate,
+    /// One message of A2A to this path, which waits for its task.
+    OverA2a(&'static str),
 }
 
 impl Task {
@@ -58,6 +60,17 @@ impl Task {
         let run = match self {
             Self::OnANewThread => connection.start(body).await,
             Self::WithItsThread => connection.send("/runs", body).await,
+            Self::OverA2a(path) => {
+                let message = json!({"messageId": fastrand::u128(..).to_string(), "role": "ROLE_USER", "parts": [{"text": text}]});
+                let call = format!(
+                    r#"{{"jsonrpc":"2.0","id":1,"method":"SendMessage","params":{{"message":{message}}}}}"#
+                );
+                let reply: Value = connection.send(path, &call).await;
+                return reply["result"]["task"]["artifacts"][0]["parts"][0]["text"]
+                    .as_str()
+                    .unwrap()
+                    .into();
+            }
             Self::OnRestate => {
                 let sent: Value = connection.send("/echo/run/send", &format!("\"{text}\"")).await;
                 let id = sent["invocationId"].as_str().unwrap();
@@ -236,49 +249,28 @@ async fn cancel_across(mut owner: Connection, mut other: Connection) -> Duration
 pub async fn run_python() {
     let mut servers = Vec::new();
     for server in [Server::Python, Server::Aegra, Server::Langgraph] {
-        servers.push((server, server.best_setting().await, Vec::new()));
+        servers.push((server, server.best_setting().await));
     }
-    for _ in 0..3 {
-        for (server, setting, rates) in &mut servers {
-            rates.push(server.rate(*setting).await);
-            rates.sort_by(f64::total_cmp);
-        }
+    let contestants =
+        Vec::from_iter(servers.iter().map(|(server, setting)| (server.name(), setting.1)));
+    in_turns(&contestants, async |place| servers[place].0.rate(servers[place].1).await).await;
+}
+
+/// Prints the rates of three turns each, and the ratio of the first to the best of the others.
+pub async fn in_turns(contestants: &[(&str, usize)], rate: impl AsyncFn(usize) -> f64) {
+    let mut all = vec![Vec::new(); contestants.len()];
+    for place in (0..all.len()).cycle().take(3 * all.len()) {
+        all[place].push(rate(place).await);
+        all[place].sort_by(f64::total_cmp);
     }
-    table("Server | Runs a second (range) | Connections");
-    for (server, (_, connections), rates) in &servers {
-        row!(
-            "{} | {:.0} ({:.0} to {:.0}) | {connections}",
-            server.name(),
-            rates[1],
-            rates[0],
-            rates[2]
-        );
+    table("Server | Tasks a second (range) | Connections");
+    for ((name, connections), rates) in contestants.iter().zip(&all) {
+        row!("{name} | {:.0} ({:.0} to {:.0}) | {connections}", rates[1], rates[0], rates[2]);
     }
     println!(
-        "\nThat is {:.1}x the better peer.",
-        servers[0].2[1] / servers[1].2[1].max(servers[2].2[1])
+        "\nThat is {:.1}x.",
+        all[0][1] / all[1..].iter().map(|rates| rates[1]).fold(0.0, f64::max)
     );
-
-    table("Steps of a deep agent | Its messages and files as JSON | The store | The run");
-    for steps in [20, 200] {
-        let folder = project("");
-        let node = Process::with_python(folder.path(), &interop("project/langgraph.json")).await;
-        let file = |step| json!([["write_file", {"file_path": format!("/{step}"), "content": prose(1_000)}]]);
-        let body = saying("deep", &Value::from_iter((0..steps).map(file)).to_string());
-        let (mut connection, began) = (node.connect().await, Instant::now());
-        let run = connection.start(&body).await;
-        let values: Value = connection.send(&run.path("/join"), "").await;
-        let took = began.elapsed();
-        assert_eq!(values["files"].as_object().unwrap().len(), steps);
-        let store = rusqlite::Connection::open(folder.path().join("store.db")).unwrap();
-        let sql = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size";
-        let stored = store.query_row(sql, [], |row| row.get::<_, i64>(0)).unwrap();
-        row!(
-            "{steps} | {} kB | {} kB | {took:.2?}",
-            values.to_string().len() / 1000,
-            stored / 1000
-        );
-    }
 }
 
 pub async fn run() {

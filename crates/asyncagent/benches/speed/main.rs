@@ -1,5 +1,6 @@
 //! The benchmarks behind `docs/performance.md`. Each checks its answers.
 
+mod a2a;
 mod ageing;
 mod connection;
 mod crowds;
@@ -8,6 +9,7 @@ mod http;
 mod interfaces;
 mod large;
 mod process;
+mod python;
 mod restate;
 mod soak;
 mod steps;
@@ -77,6 +79,10 @@ async fn main() {
     }
     if wanted("python") {
         http::run_python().await;
+        python::run().await;
+    }
+    if wanted("a2a") {
+        a2a::run().await;
     }
     if wanted("restate") {
         restate::run().await;

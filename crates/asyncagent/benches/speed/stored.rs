@@ -1,6 +1,6 @@
 //! A store that holds many finished tasks.
 
-use asyncagent_asgi_local::{NewRun, Server};
+use asyncagent_asgi_local::{NewRun, Server, ThreadQuery, User};
 use asyncagent_core::{Lineage, Message, ThreadId};
 use asyncagent_store::{PostgresStore, SqliteStore};
 use futures::future::join_all;
@@ -17,6 +17,10 @@ use crate::{
 /// The tasks of one supervisor.
 const EACH: usize = 100;
 
+fn first_user(server: &Server) -> Server {
+    server.as_user(User::new("first").unwrap())
+}
+
 async fn fill(server: &Server, supervisors: std::ops::Range<usize>) {
     for first in supervisors.step_by(10) {
         let tasks = (0..10 * EACH).map(async |n| {
@@ -27,6 +31,8 @@ async fn fill(server: &Server, supervisors: std::ops::Range<usize>) {
                 .new_thread
                 .insert(Lineage::under(&supervisor.as_str().into(), None).to_metadata("echo"));
             metadata.insert("user".into(), supervisor.into());
+            // The oldest are one user's, so that a scan from the newest would come to them last.
+            let server = if first + n / EACH == 0 { &first_user(server) } else { server };
             server.join(&thread, &server.create_run(&thread, run).await.unwrap().id).await.unwrap();
         });
         join_all(tasks).await;
@@ -44,15 +50,20 @@ async fn measure(kind: &str, store: &str) {
         };
         let server = with_graphs(builder.start().await.unwrap());
         fill(&server, filled..supervisors).await;
+        let mut times = [const { Vec::new() }; 6];
+        for _ in 0..7 {
+            let own =
+                timed(&mut times[5], first_user(&server).search(&ThreadQuery::default())).await;
+            assert_eq!(own.unwrap().len(), EACH);
+        }
         server.shutdown().await;
         filled = supervisors;
 
-        let mut times = [const { Vec::new() }; 5];
         for round in 0..7 {
             let node = Process::ours(folder.path(), store).await;
             let mut connection = node.connect().await;
             times[0].push(node.start_up);
-            let parent = json!({Lineage::PARENT: (round * supervisors / 7).to_string()});
+            let parent = json!({Lineage::PARENT: (1 + round * supervisors / 7).to_string()});
             let searches = [
                 (json!({"metadata": parent, "limit": 1000}), EACH),
                 (json!({"limit": 100}), 100),
@@ -122,7 +133,7 @@ async fn cost_to_postgres() {
 pub async fn run() {
     cost_to_postgres().await;
     table(
-        "Store | Finished tasks | Restart | A supervisor's 100 | The latest 100 | A user's 100, by metadata | Start a queued run",
+        "Store | Finished tasks | Restart | A supervisor's 100 | The latest 100 | A user's 100, by metadata | Start a queued run | A user's own 100, in the library",
     );
     measure("SQLite", "store.db").await;
     measure("PostgreSQL", &new_database().await).await;

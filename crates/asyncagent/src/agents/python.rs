@@ -21,9 +21,10 @@ fn project(config: &Config, agent: &AgentConfig, server: &Server) -> Result<Proj
         None => Project::usual_python(&folder),
     };
     // As under `langgraph dev`, a graph finds its providers' keys in the environment.
-    let is_a_key = |value: &std::ffi::OsStr| config.server.keys.values().any(|key| **key == *value);
-    let inherited = std::env::vars_os().filter(|(name, value)| {
-        !name.to_string_lossy().starts_with("ASYNCAGENT_") && !is_a_key(value)
+    let keys = Vec::from_iter(config.server.keys.iter().flat_map(BTreeMap::values));
+    let inherited = std::env::vars_os().filter(|(name, _)| {
+        let (name, filled_in) = (name.to_string_lossy(), format!("${{{}}}", name.display()));
+        !name.starts_with("ASYNCAGENT_") && !keys.iter().any(|key| key.contains(&filled_in))
     });
     let variables =
         inherited.chain(agent.env.iter().map(|(name, value)| (name.into(), value.into())));

@@ -15,9 +15,9 @@ const LISTED: usize = 30;
 async fn latest(server: &Server, agent: &str, count: usize) -> Result<Vec<std::sync::Arc<Thread>>> {
     let metadata = JsonMap::from_iter([("graph_id".into(), agent.into())]);
     let found = server.find(&ThreadQuery { metadata, ..ThreadQuery::default() }).await?;
-    let is_task = |thread: &Thread| {
-        thread.parent().is_some() || thread.metadata.contains_key(Launch::DESCRIPTION)
-    };
+    // In format 1, a task at the top has only its description to show for it.
+    let is_task =
+        |thread: &Thread| thread.is_task() || thread.metadata.contains_key(Launch::DESCRIPTION);
     Ok(found
         .read()
         .try_filter(|thread| std::future::ready(!is_task(thread)))

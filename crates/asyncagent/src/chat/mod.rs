@@ -267,11 +267,13 @@ impl Chat {
                     "/follow" if self.interactive => self.stop_following(),
                     _ if self.interactive => {}
                     "/answer" => {
-                        self.settle(true).await?;
+                        self.wait_until_idle(true).await?;
                         self.show_questions(|questions, id| !questions.were_shown_of(id)).await?;
                     }
-                    "/tasks" | "/cancel" | "/steer" | "/follow" => self.settle(false).await?,
-                    _ => self.settle(true).await?,
+                    "/tasks" | "/cancel" | "/steer" | "/follow" => {
+                        self.wait_until_idle(false).await?
+                    }
+                    _ => self.wait_until_idle(true).await?,
                 }
                 if name == "/tokens" {
                     return self.show_tokens().await;
@@ -304,7 +306,7 @@ impl Chat {
     }
 
     /// Waits until the supervisor is idle and, with `tasks_too`, none of its tasks is at work.
-    async fn settle(&mut self, tasks_too: bool) -> Result<()> {
+    async fn wait_until_idle(&mut self, tasks_too: bool) -> Result<()> {
         let mut changes = self.server.subscribe(&self.thread.id);
         loop {
             self.catch_up().await?;
@@ -330,7 +332,7 @@ impl Chat {
     }
 
     async fn see_tasks_through(&mut self) -> Result<()> {
-        self.settle(true).await?;
+        self.wait_until_idle(true).await?;
         let Some((subagents, conversation)) = self.conversation().await? else { return Ok(()) };
         let left: Vec<_> = subagents
             .tasks(&conversation)

@@ -118,7 +118,7 @@ impl Document {
             let DeValue::Table(entries) = entries.get_mut() else { continue };
             for (name, entry) in entries.iter_mut() {
                 let DeValue::Table(entry) = entry.get_mut() else { continue };
-                self.fill_in(entry, section.get_ref() == "server")?;
+                self.fill_in(entry, section.get_ref() == "server" && name.get_ref() != "keys")?;
                 if section.get_ref() == "subagents" {
                     let own = Spanned::new(name.span(), DeValue::String(name.get_ref().clone()));
                     if let Some(given) = entry.insert(Spanned::new(name.span(), "name".into()), own)
@@ -153,7 +153,7 @@ impl Document {
 }
 
 /// Fills in each `${NAME}`. `$${` is a plain `${`.
-fn expand(mut text: &str) -> Result<String, String> {
+pub fn expand(mut text: &str) -> Result<String, String> {
     let mut filled = String::new();
     while let Some((before, after)) = text.split_once("${") {
         if let Some(before) = before.strip_suffix('$') {

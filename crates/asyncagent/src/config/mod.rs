@@ -202,7 +202,8 @@ pub struct ServerConfig {
     #[serde(default, with = "humantime_serde")]
     pub lease: Option<Duration>,
     #[serde(default)]
-    pub keys: BTreeMap<String, String>,
+    /// With their variables not filled in, since only `serve` needs those.
+    pub keys: Option<BTreeMap<String, String>>,
     pub jwt: Option<JwtConfig>,
 }
 
@@ -246,6 +247,16 @@ impl Config {
     fn parse(document: Document) -> Result<Self> {
         let parsed: Self = document.deserialize()?;
         Ok(Self { document, ..parsed })
+    }
+
+    /// Each user's name and key.
+    pub fn user_keys(&self) -> Result<Vec<(&str, String)>> {
+        let keys = self.server.keys.iter().flatten().map(|(name, key)| {
+            let key = document::expand(key)
+                .map_err(|problem| self.mistake(&["server", "keys", name], problem))?;
+            Ok((name.as_str(), key.trim().to_owned()))
+        });
+        keys.collect()
     }
 
     /// The folder that relative paths start from.

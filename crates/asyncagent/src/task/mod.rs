@@ -153,12 +153,23 @@ pub async fn run(Options { action, url, header, json }: Options) -> ExitCode {
                 format!("no server answers at {url} ({cause}). Start one with `asyncagent serve`, or pass --url")
             }
             Some(missing @ ClientError::NotFound(_)) => format!("{missing}. Give the whole id, as `asyncagent task list` shows it"),
-            Some(ClientError::Http { status: 401, .. }) => "the server wants a key: set ASYNCAGENT_API_KEY and ASYNCAGENT_URL, or pass --header".into(),
+            Some(ClientError::Http { status: status @ (401 | 403), body, .. }) => refusal(*status, body),
             Some(ClientError::Http { status: 409, message, .. }) => message.clone(),
             _ => format!("{error:#}"),
         });
         UNDONE
     }))
+}
+
+/// The client's own advice is about a subagent's configuration.
+fn refusal(status: u16, body: &serde_json::Value) -> String {
+    let why = body["detail"].as_str().unwrap_or("the server refused");
+    match status {
+        401 => {
+            format!("{why}. For a key, set ASYNCAGENT_API_KEY and ASYNCAGENT_URL, or pass --header")
+        }
+        _ => why.into(),
+    }
 }
 
 fn exit_code(row: &Row) -> u8 {

@@ -82,3 +82,15 @@ async fn a_lost_reply_is_looked_up_or_unknown_and_is_never_sent_again() {
     .await;
     assert_eq!(client.find(&thread, key).await, Ok(Some("t1".into())));
 }
+
+#[tokio::test]
+async fn only_a_context_that_is_turned_away_has_its_message_sent_again() {
+    for (code, sends) in [(-32602, 2), (-32603, 1)] {
+        let server = with_card(MockServer::uri).await;
+        let error = json!({"error": {"code": code, "message": "KeyError: 'context_id'"}});
+        on(&server, "SendMessage", ResponseTemplate::new(200).set_body_json(error)).await;
+        let outcome = connect(&spec(&server.uri())).start(launch()).await;
+        assert_eq!(matches!(outcome, Err(ClientError::OutcomeUnknown { .. })), sends == 1);
+        assert_eq!(server.received_requests().await.unwrap().len(), 1 + sends);
+    }
+}

@@ -98,6 +98,10 @@ async fn a_task_survives_a_kill_and_is_its_users() {
         );
         assert_eq!(call(&served, key, "ListTasks", json!({})).await["result"]["totalSize"], 1);
     }
+    let card = reqwest::Client::new()
+        .get(format!("{}/a2a/slow/.well-known/agent-card.json", served.api.url));
+    let card: Value = card.bearer_auth("a").send().await.unwrap().json().await.unwrap();
+    assert_eq!(card["securitySchemes"]["bearer"]["scheme"], "Bearer");
     let push = json!({"taskPushNotificationConfig": {"url": served.api.url}});
     let refused = call(&served, "a", "SendMessage", saying("", push)).await;
     assert_says(refused["error"]["message"].as_str().unwrap(), "private or loopback");

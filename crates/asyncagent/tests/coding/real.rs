@@ -181,3 +181,26 @@ async fn opencode_as_a_host_gets_a_long_result_uncut_from_a_server_that_outlives
     assert_says(&said, "Read on with check_async_task");
     assert!(!said.contains("truncated"), "{said}");
 }
+
+#[tokio::test]
+#[ignore = "needs opencode: cargo xtask test"]
+async fn the_guide_works() {
+    let model = model::start().await;
+    let coder = opencode(&model.uri(), json!({}));
+    assert_says(
+        &guide("coding-agents", "toml asyncagent.toml"),
+        "[agents.coder]\nacp = [\"opencode\", \"acp\"]",
+    );
+    let project = repository(&coder.config()).await;
+    let served = project.serve().await;
+    let commands = guide("coding-agents", "sh try")
+        .replace("Add a file", "run: echo test > NOTES.md # Add a file");
+    let script = format!("asyncagent() {{ '{BINARY}' \"$@\"; }}\n{commands}");
+    let ran = finish(
+        project.program("bash", &["-e", "-c", &script]).env("ASYNCAGENT_URL", &served.api.url),
+        "",
+    )
+    .await;
+    assert!(ran.ok, "{}{}", ran.out, ran.err);
+    assert_eq!(read(&project, "NOTES.md"), "test\n");
+}

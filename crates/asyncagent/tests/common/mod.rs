@@ -103,6 +103,14 @@ pub async fn new_database() -> String {
     format!("{server}/test{name}")
 }
 
+/// The example with this label in one of the manual's guides.
+pub fn guide(name: &str, label: &str) -> String {
+    let page =
+        fs::read_to_string(format!("{}/../../docs/guides/{name}.md", env!("CARGO_MANIFEST_DIR")))
+            .unwrap();
+    page.split_once(&format!("```{label}\n")).unwrap().1.split("```").next().unwrap().into()
+}
+
 pub fn free_port() -> u16 {
     std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
 }

@@ -25,10 +25,7 @@ async fn each_mistake_and_each_missing_feature_is_named() {
         (graph("./gone.py:graph"), &["there is no file", "gone.py"]),
         (graph("./flows.py:gone"), &["has no `gone`"]),
         (graph("./saved.py:graph"), &["has a `checkpointer`"]),
-        (
-            graph("./broken.py:graph"),
-            &["Traceback", "broken.py\", line 2", "-m pip install tidepool"],
-        ),
+        (graph("./broken.py:graph"), &["Traceback", "broken.py\", line 2", "provides `tidepool`"]),
     ] {
         fs::write(project.path("langgraph.json"), config.to_string()).unwrap();
         let done = project

@@ -3,8 +3,12 @@
 use super::*;
 
 async fn serve_in_one_process() -> (Project, Served) {
+    serve_only("trouble", "").await
+}
+
+async fn serve_only(graph: &str, more: &str) -> (Project, Served) {
     let project = project();
-    let config = "[agents.trouble]\nlanggraph = './flows.py:trouble'\nworkers = 1";
+    let config = format!("[agents.{graph}]\nlanggraph = './flows.py:{graph}'\nworkers = 1\n{more}");
     fs::write(project.path("asyncagent.toml"), config).unwrap();
     let served = project.serve().await;
     (project, served)
@@ -29,9 +33,12 @@ async fn status(api: &Api, run: &str) -> Value {
 #[ignore = "needs Python: cargo xtask test"]
 async fn a_graph_that_crashes_its_process_fails_alone() {
     let (project, Served { api, child: _child }) = serve_in_one_process().await;
-    for (word, error) in
-        [("fail", "no such town"), ("exit", "SystemExit: 3"), ("store", "no key-value store")]
-    {
+    for (word, error) in [
+        ("fail", "no such town"),
+        ("exit", "SystemExit: 3"),
+        ("store", "no key-value store"),
+        ("swell", "OverflowError: a state"),
+    ] {
         assert_says(&api.outcome(&api.start("trouble", word).await).await, error);
     }
     let neighbours =
@@ -51,6 +58,11 @@ async fn a_stop_is_confirmed_once_the_code_has_stopped() {
     let (project, Served { api, child: _child }) = serve_in_one_process().await;
     let polite = api.start("trouble", "wait never").await;
     let first = process_in(&project, "never.began").await;
+    let thread = polite.split("/runs").next().unwrap();
+    eventually(async || {
+        (api.get(&format!("{thread}/state")).await["next"] == json!(["misbehave"])).then_some(())
+    })
+    .await;
     cancel(&api, &polite).await;
     assert_eq!(status(&api, &polite).await, "cancelled");
 
@@ -77,4 +89,55 @@ async fn a_stop_is_confirmed_once_the_code_has_stopped() {
     assert!(!is_alive(&project, &process_in(&project, "held").await).await);
     fs::write(project.path("later"), "").unwrap();
     assert_says(&api.outcome(&neighbour).await, "wait is done");
+}
+
+#[tokio::test]
+#[ignore = "needs Python: cargo xtask test"]
+async fn the_input_of_a_run_that_failed_before_its_graph_began_is_only_for_its_retry() {
+    let (project, Served { api, child: _child }) = serve_only("moody", "").await;
+    for next in [json!({"input": {"messages": ["pay"]}}), json!({"retry": true})] {
+        let path = format!("/threads/{}/runs/wait", Uuid::new_v4());
+        let send = async |mut body: Value| {
+            (body["assistant_id"], body["if_not_exists"]) = ("moody".into(), "create".into());
+            api.try_post(&path, &body).await.unwrap()
+        };
+        fs::write(project.path("broken"), "").unwrap();
+        for _ in 0..2 {
+            assert_says(
+                &send(json!({"input": {"messages": ["pay"]}})).await.to_string(),
+                "are down",
+            );
+        }
+        fs::remove_file(project.path("broken")).unwrap();
+        let values = send(next).await;
+        assert_eq!(values["messages"].as_array().map(Vec::len), Some(2), "{values}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs Python: cargo xtask test"]
+async fn of_two_models_at_once_one_is_streamed_as_the_reply() {
+    let (_project, Served { api, child: _child }) = serve_only("duet", "").await;
+    let message = json!({"messageId": "1", "role": "ROLE_USER", "parts": [{"text": "Sing."}]});
+    let body = json!({"jsonrpc": "2.0", "id": 1, "method": "SendStreamingMessage", "params": {"message": message}});
+    let request = reqwest::Client::new().post(format!("{}/a2a/duet", api.url)).json(&body);
+    let stream = request.send().await.unwrap().text().await.unwrap();
+    assert_says(&stream, "TASK_STATE_COMPLETED");
+    let beginnings = stream
+        .lines()
+        .filter(|it| it.contains("artifactUpdate") && !it.contains(r#""append":true"#));
+    assert!(beginnings.count() <= 3, "each message's, and the result's: {stream}");
+}
+
+#[tokio::test]
+#[ignore = "needs Python: cargo xtask test"]
+async fn a_task_that_outlives_its_run_acts_for_no_user() {
+    let (_project, served) = serve_only("errands", "[server.keys]\nalice = 'a'\nbob = 'b'").await;
+    let run = async |key| {
+        let request = reqwest::Client::new().post(format!("{}/runs/wait", served.api.url));
+        let body = json!({"assistant_id": "errands", "input": {"messages": ["Go."]}});
+        request.bearer_auth(key).json(&body).send().await.unwrap().text().await.unwrap()
+    };
+    run("a").await;
+    assert_says(&run("b").await, "that run is over");
 }
