@@ -36,7 +36,7 @@ await deep.evaluate(() => window.stream.respond({ decisions: [{ type: "approve" 
 await reply(deep, "Done: deployed to prod");
 await say(deep, "Thanks a lot.");
 await reply(deep, "Done: Thanks a lot.");
-const result = "deployed to prod for nobody";
+const result = "deployed to prod for none";
 const whole = [plan, "Let me look.", result, `Done: ${result}`, "Thanks a lot.", "Done: Thanks a lot."];
 assert.deepEqual(await texts(deep), whole);
 assert.equal(await deep.locator("aside").count(), 0);

@@ -24,7 +24,7 @@ def deploy(to: str, runtime: ToolRuntime) -> str:
     """Deploys the site."""
     print("deploying, with no line's end", end="")
     runtime.stream_writer({"deploying": to})
-    return f"deployed to {to} for {runtime.context.team if runtime.context else 'nobody'}"
+    return f"deployed to {to} for {runtime.context.team}"
 
 
 @tool

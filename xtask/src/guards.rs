@@ -133,7 +133,8 @@ pub fn run(sh: &Shell) -> Result<()> {
         sh.write_file(&file, code)?;
         let printed = String::from_utf8_lossy(&output.stdout);
         ensure!(printed.contains("test result"), "{}", String::from_utf8_lossy(&output.stderr));
-        match printed.lines().find(|line| line.starts_with("seed ") || line.ends_with("... FAILED")) {
+        match printed.lines().find(|line| line.starts_with("seed ") || line.ends_with("... FAILED"))
+        {
             Some(fault) => println!("Without \"{}\": {fault}", guard.name),
             None => unnoticed.push(guard.name),
         }

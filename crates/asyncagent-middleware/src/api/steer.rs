@@ -22,8 +22,8 @@ pub struct Instruction {
     key: Option<String>,
     pub(crate) strategy: Option<UpdateStrategy>,
     pub(crate) failures_before: usize,
-/// Whether a later call of its turn cancels the task.
-pub(crate) is_doomed: bool,
+    /// Whether a later call of its turn cancels the task.
+    pub(crate) is_doomed: bool,
 }
 
 /// What became of an instruction.
@@ -224,7 +224,10 @@ impl TaskManager<'_> {
         let mut request = task.read(|machine| machine.request(key, follow_up(&instruction.text)));
         request.strategy = instruction.strategy_for(&task);
         let order = Order::FollowUp(self.with_context(request, &record.location).into());
-        task.handle(match in_doubt && instruction.is_doomed { true => Event::DoomedOrder { key, order }, false => Event::Order { key, order, in_doubt } });
+        task.handle(match in_doubt && instruction.is_doomed {
+            true => Event::DoomedOrder { key, order },
+            false => Event::Order { key, order, in_doubt },
+        });
         let outcome = task.until(|machine| machine.first_try(key)).await;
         self.keep(record, key, instruction);
         Ok(outcome?.map_or(Sent::Taken, Sent::HeldUp))

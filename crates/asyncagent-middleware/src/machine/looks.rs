@@ -7,7 +7,7 @@ use asyncagent_core::{
     Uuid, clock,
 };
 
-use super::{Input, Machine, Phase, Run, Stop};
+use super::{Input, Machine, Order, Phase, Run, Stop};
 use crate::outcome::Seen;
 
 /// A proxy also says "not found" while its server is being replaced.
@@ -285,18 +285,21 @@ impl Machine {
         let Some((before, next)) = self.runs.iter().filter(is_recent).find_map(revealed) else {
             return;
         };
-        let may_be_ours =
-            |run: &Run| matches!(run.phase, Phase::Sending | Phase::InDoubt | Phase::Untraceable);
-        if self.runs.iter().any(may_be_ours) {
-            return;
-        }
         let seen = self.run(before).and_then(|run| run.seen.as_ref());
         let (is_answer, asked) =
             seen.map_or((false, false), |seen| (seen.answered, seen.status == Status::Waiting));
+        let may_be_ours = |run: &Run| {
+            matches!(run.phase, Phase::Sending | Phase::InDoubt | Phase::Untraceable)
+                && !(is_answer && matches!(run.order, Some(Order::FollowUp(_))))
+        };
+        if self.runs.iter().any(may_be_ours) {
+            return;
+        }
         let key = Some(Self::key_of(&next)).filter(|key| self.record.run(*key).is_none());
         let key = key.unwrap_or_else(|| Uuid::new_v5(&Uuid::nil(), next.as_str().as_bytes()));
         self.runs.retain(|run| run.key != key);
-        self.insert_after(before, key, now);
+        // On its server, every later run that was sent comes after this one.
+        self.insert_after(before, key, |run| run.run_id.is_some(), now);
         self.accept(key, next, Status::Running, now);
         self.record.edit(key, |run| run.is_answer = is_answer);
         if asked {
@@ -304,13 +307,23 @@ impl Machine {
         }
     }
 
-    /// Puts a run in the record ahead of the follow-ups that are still to be sent.
-    pub(super) fn insert_after(&mut self, before: Uuid, key: Uuid, now: Timestamp) {
+    /// Puts a run in the record ahead of the later ones that are still to end, or that `also_follows`.
+    pub(super) fn insert_after(
+        &mut self,
+        before: Uuid,
+        key: Uuid,
+        also_follows: fn(&RunRecord) -> bool,
+        now: Timestamp,
+    ) {
         let number = self.record.run(before).map_or(0, |run| run.number);
         let is_void = |run: &RunRecord| {
             run.status.is_terminal() || run.cancel_requested && run.run_id.is_none()
         };
-        let later = self.record.runs().iter().filter(|run| run.number > number && !is_void(run));
+        let later = self
+            .record
+            .runs()
+            .iter()
+            .filter(|run| run.number > number && (!is_void(run) || also_follows(run)));
         let later: Vec<_> = later.cloned().collect();
         self.append(key, now);
         let first = self.record.run(key).map_or(number, |run| run.number);

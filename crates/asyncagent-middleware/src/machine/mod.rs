@@ -53,7 +53,10 @@ pub enum Event<'a> {
         in_doubt: bool,
     },
     /// One that an earlier try may have sent and then cancelled. It is looked up, and never sent.
-    DoomedOrder { key: Uuid, order: Order },
+    DoomedOrder {
+        key: Uuid,
+        order: Order,
+    },
     /// Stop every run.
     Cancel,
     /// The task may have changed on its server.
@@ -170,8 +173,8 @@ impl Machine {
             Event::Saved(saved) => self.absorb(saved, now),
             Event::Order { key, order, in_doubt } => {
                 self.order(key, order, if in_doubt { Phase::InDoubt } else { Phase::Queued });
-}
-Event::DoomedOrder { key, order } => {
+            }
+            Event::DoomedOrder { key, order } => {
                 self.order(key, order, Phase::InDoubt);
                 self.publish(now);
                 self.record.request_cancel(|run| run.key == key);

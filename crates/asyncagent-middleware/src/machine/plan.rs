@@ -112,14 +112,6 @@ impl Machine {
             if self.needs_look() {
                 return Some(Request::Look);
             }
-            // Its question may have had an answer, and this would then drop a later one unseen.
-            if self.stale.is_some()
-                && self.last_sent().is_some_and(|(last, _)| last.status == Status::Waiting)
-            {
-                self.looks.want_before_sending();
-                self.pause(now);
-                return None;
-            }
             let must_wait =
                 self.is_busy() && request.strategy != UpdateStrategy::Interrupt && !features.queue;
             if phase == Phase::Untraceable {

@@ -225,7 +225,7 @@ impl Machine {
         };
         let reuses_its_id = run_id == reference.run_id;
         if is_answer {
-            self.insert_after(before, key, now);
+            self.insert_after(before, key, |_| false, now);
         }
         self.accept(key, run_id, if queues { Status::Pending } else { Status::Running }, now);
         self.record.edit(key, |run| run.is_answer = is_answer);

@@ -5,7 +5,7 @@ use super::{
     args::Args,
     reply::{Failure, Reply},
     report::{Report, shorten},
-turn::Later,
+    turn::Later,
 };
 use crate::driver::TaskView;
 

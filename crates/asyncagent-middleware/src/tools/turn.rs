@@ -134,16 +134,20 @@ impl<'a> Turn<'a> {
         }
     }
 
-        fn later(&self, place: usize) -> Later {
+    fn later(&self, place: usize) -> Later {
         let calls = |tool| {
-            let later = self.pending().filter(move |&later| later > place && self.calls[later].0 == tool);
+            let later =
+                self.pending().filter(move |&later| later > place && self.calls[later].0 == tool);
             later.filter(|&later| self.target(later) == self.target(place))
         };
         let key = |later: usize| self.scope.tasks.conversation().key(&self.calls[later].1);
-        Later { updates: calls(Tool::Update).map(key).collect(), cancels: calls(Tool::Cancel).next().is_some() }
+        Later {
+            updates: calls(Tool::Update).map(key).collect(),
+            cancels: calls(Tool::Cancel).next().is_some(),
+        }
     }
 
-pub async fn call(
+    pub async fn call(
         &self,
         call: &Call<'_>,
         place: Option<usize>,

@@ -7,7 +7,7 @@ use super::{
     reply::{Failure, Reply},
     report::{Report, shorten},
     start,
-turn::Later,
+    turn::Later,
 };
 use crate::{
     api::{Instruction, Sent, TaskError},
@@ -29,7 +29,7 @@ pub async fn run(
         true => record.latest().failures_before,
         false => failures::answered(scope, &record.agent_name)?,
     };
-instruction.is_doomed = later.cancels;
+    instruction.is_doomed = later.cancels;
     let has_landed = match attempt {
         Attempt::First => Ok(false),
         _ => tasks.landed(&task, &[&[key], &later.updates[..]].concat()).await,

@@ -274,7 +274,9 @@ fn one_run_a_launch_one_delivery_an_outcome_and_nothing_live_after_a_cancel() {
 
 #[test]
 fn the_seeds_of_rare_faults_pass() {
-    [1336, 6211, 6862, 7498, 7850, 13732, 15980, 29736].into_iter().for_each(|seed| drop(play(seed)));
+    [1336, 6211, 6862, 7498, 7850, 13732, 15980, 29736]
+        .into_iter()
+        .for_each(|seed| drop(play(seed)));
 }
 
 #[test]

@@ -37,9 +37,10 @@ async fn a_graph_that_crashes_its_process_fails_alone() {
         ("fail", "no such town"),
         ("exit", "SystemExit: 3"),
         ("store", "no key-value store"),
-        ("swell", "OverflowError: a state"),
+        ("swell", "larger than the limit"),
     ] {
-        assert_says(&api.outcome(&api.start("trouble", word).await).await, error);
+        let outcome = api.outcome(&api.start("trouble", word).await).await;
+        assert!(outcome.contains(error) && !outcome.contains("died"), "{outcome}");
     }
     let neighbours =
         [api.start("trouble", "wait gate").await, api.start("trouble", "wait gate").await];
